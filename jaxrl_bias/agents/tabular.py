@@ -1,0 +1,192 @@
+"""Tabular Q-learning with any rule, and SARSA."""
+
+from typing import Any, Literal, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl_bias.agents.base import Agent, Decision, Transition
+from jaxrl_bias.core import randomness, ranking
+from jaxrl_bias.core.errors import require
+from jaxrl_bias.core.settings import Fraction, NonNegative
+from jaxrl_bias.envs.base import Environment
+
+
+class TabularState(NamedTuple):
+    values: Array  # [states, actions, members, atoms]
+    updates: Array  # [states, actions, members]
+    acting: Array  # [states, actions]: `rule.act` of the values, kept so that acting reads one row
+    visits: Array  # [states]
+    planned: Array | None = None  # SARSA's next action, or -1
+
+
+class Tabular(Agent):
+    """Tables of values, ε-greedy on the rule's acting value."""
+
+    learning_rate: Fraction = 0.1
+    learning_rate_power: NonNegative = 0.0
+    epsilon: Fraction = 0.1
+    epsilon_power: NonNegative = 0.0
+    initial_value: float = 0.0
+    initial_std: NonNegative = 0.0
+    learners: Literal["one", "all"] = "one"
+
+    learns_in_episodes = True
+
+    def resolve(self, env: Environment) -> Self:
+        require(env.spaces.observations == "index", "a tabular agent needs a finite MDP")
+        return self
+
+    def init(self, env: Environment, key: Array) -> TabularState:
+        shape = (*env.spaces.shape, env.spaces.actions, self.rule.members)
+        noise = jax.random.normal(key, shape)[..., None].repeat(self.rule.atoms, -1)
+        values = self.initial_value + self.initial_std * noise
+        acting = jax.vmap(jax.vmap(self.rule.act))(values)
+        return TabularState(values, jnp.zeros(shape, jnp.int32), acting, jnp.zeros(shape[0], jnp.int32))
+
+    def act(
+        self, state: TabularState, env: Environment, observation: Array, step: Array, key: Array
+    ) -> Decision:
+        return Decision(self._explore(state, env, observation, 1, key))
+
+    def observe(
+        self,
+        state: TabularState,
+        env: Environment,
+        transition: Transition,
+        memo: Any,
+        step: Array,
+        key: Array,
+    ) -> TabularState:
+        return self._update(state, env, transition, env.legal(transition.next_observation), key)
+
+    def value(
+        self, state: TabularState, env: Environment, observation: Array, action: Array
+    ) -> Array:
+        return self.rule.act(state.values[observation, action])
+
+    def table(self, state: TabularState, env: Environment) -> Array:
+        return state.values.swapaxes(1, 2)
+
+    def parameters(self, state: TabularState) -> Array:
+        return state.values
+
+    def policy(
+        self, parameters: Array, env: Environment, observation: Array, greedy: ArrayLike, key: Array
+    ) -> Decision:
+        values = jax.vmap(self.rule.act)(parameters[observation])
+        return Decision(randomness.greedy(values, env.legal(observation), key))
+
+    def _explore(
+        self, state: TabularState, env: Environment, observation: Array, unseen: ArrayLike, key: Array
+    ) -> Array:
+        """An ε-greedy action, in a state that has had `unseen` visits not yet counted."""
+        epsilon = _decayed(self.epsilon, state.visits[observation] + unseen, self.epsilon_power)
+        values = self._acting(state, observation)
+        return randomness.epsilon_greedy(values, env.legal(observation), epsilon, key)
+
+    def _acting(self, state: TabularState, observation: Array) -> Array:
+        if self.rule.overrides("observe"):  # the rule may have changed since a cell was written
+            return jax.vmap(self.rule.act)(state.values[observation])
+        return state.acting[observation]
+
+    def _update(
+        self, state: TabularState, env: Environment, transition: Transition, legal: Array, key: Array
+    ) -> TabularState:
+        """Learn from a transition, bootstrapping from the best of the `legal` next actions."""
+        member_key, rule_key = randomness.branch(key, 2)
+        pair = transition.observation, transition.action
+
+        def learnt(k: Array) -> tuple[Array, Array]:
+            following = self._target(state, transition.next_observation, legal, k, rule_key)
+            target = transition.reward + jnp.where(transition.terminated, 0, env.discount * following)
+            count = state.updates[*pair, k] + jnp.int32(transition.active)
+            rate = _decayed(self.learning_rate, count, self.learning_rate_power)
+            own = state.values[*pair, k]
+            moved = blend(own, target, self.rule.masses(len(target)), rate)
+            return jnp.where(transition.active, moved, own), count
+
+        if self.learners == "all" or self.rule.members == 1:
+            cell, (atoms, count) = pair, jax.vmap(learnt)(jnp.arange(self.rule.members))
+        else:
+            k = randomness.integer(member_key, self.rule.members)
+            cell, (atoms, count) = (*pair, k), learnt(k)
+        values = state.values.at[cell].set(atoms)
+        # Counts are set from what was read, not added to: XLA copies a table unless each write
+        # depends on the reads before it.
+        visits = state.visits[transition.observation] + jnp.int32(transition.active)
+        return state._replace(
+            values=values,
+            updates=state.updates.at[cell].set(count),
+            acting=state.acting.at[pair].set(self.rule.act(values[pair])),
+            visits=state.visits.at[transition.observation].set(visits),
+        )
+
+    def _target(
+        self, state: TabularState, following: Array, legal: Array, k: Array, key: Array
+    ) -> Array:
+        rule = self.rule
+        if rule.overrides("target"):
+            row = state.values[following].swapaxes(0, 1)
+            return rule.target(row, row, legal, k, key)
+        # `Rule.target`, reading from the table only the cells that it needs.
+        if rule.overrides("select"):
+            scores = jax.vmap(rule.select, (0, None))(state.values[following], k)
+        else:
+            scores = self._acting(state, following)
+        return rule.evaluate(state.values[following, randomness.greedy(scores, legal, key)], k, key)
+
+
+class Sarsa(Tabular):
+    """The tabular agent on-policy: it bootstraps from the action that it will take next."""
+
+    def init(self, env: Environment, key: Array) -> TabularState:
+        return super().init(env, key)._replace(planned=jnp.int32(-1))
+
+    def act(
+        self, state: TabularState, env: Environment, observation: Array, step: Array, key: Array
+    ) -> Decision:
+        assert state.planned is not None
+        fresh = self._explore(state, env, observation, 1, key)
+        return Decision(jnp.where(state.planned < 0, fresh, state.planned))
+
+    def observe(
+        self,
+        state: TabularState,
+        env: Environment,
+        transition: Transition,
+        memo: Any,
+        step: Array,
+        key: Array,
+    ) -> TabularState:
+        plan_key, key = randomness.branch(key, 2)
+        following = transition.next_observation
+        action = self._explore(state, env, following, 1 + (following == transition.observation), plan_key)
+        state = self._update(state, env, transition, jnp.arange(env.spaces.actions) == action, key)
+        # A waiting run is always between episodes, and has no plan to keep.
+        planned = jnp.where(transition.over | jnp.logical_not(transition.active), -1, action)
+        return state._replace(planned=planned)
+
+
+def blend(own: Array, target: Array, masses: Array, rate: ArrayLike) -> Array:
+    """Move a member's atoms toward the target's, so that their mean moves as a scalar would.
+
+    The two are mixed with weights 1 − rate and rate, and the mixture is cut into bins of equal
+    mass. The bins' means are the new atoms.
+    """
+    bins = len(own)
+    if bins == 1:
+        return own + rate * ((target * masses).sum() - own)
+    atoms = jnp.concatenate([own, target])
+    mass = jnp.concatenate([jnp.full(bins, 1 - rate), rate * bins * masses])  # one unit a bin
+    low = ranking.mass_before(atoms, mass)[:, None] - jnp.arange(bins)
+    overlap = jnp.clip(low + mass[:, None], 0, 1) - jnp.clip(low, 0, 1)
+    # As a change to the old atoms, so that equal values stay exactly equal.
+    return own + (overlap * (atoms[:, None] - own)).sum(0)
+
+
+def _decayed(rate: ArrayLike, count: Array, power: ArrayLike) -> Array:
+    """rate / count^power. XLA vectorises exp and log on a CPU, but not pow."""
+    return rate * jnp.exp(-power * jnp.log(count))

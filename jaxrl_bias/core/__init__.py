@@ -1,0 +1,1 @@
+"""What every layer stands on: settings, errors, randomness and control flow under vmap."""

@@ -1,0 +1,75 @@
+"""Cheap draws from a key, for steps so small that `jax.random` would be most of their cost.
+
+Each training step gets one fresh Threefry key. The few numbers that a tabular step needs are
+integer hashes of that key's 64 bits: they fuse into the arithmetic around them.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+_GOLDEN = np.uint32(0x9E3779B9)  # 2^32 / φ, which spreads consecutive indices apart
+_BRANCH = np.uint32(0x632BE5AB)
+
+
+def _mix(x: Array) -> Array:
+    """A bijection of uint32 in which each input bit flips half of the output bits."""
+    x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
+    x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
+    return x ^ (x >> 16)
+
+
+def _word(key: Array) -> Array:
+    data = jax.random.key_data(key)
+    return _mix(_mix(data[0] + _GOLDEN) ^ data[-1])
+
+
+def branch(key: Array, count: int) -> list[Array]:
+    """`count` distinct keys. Unlike `jax.random.split` it is free, and sound only a few deep."""
+    data = jax.random.key_data(key)
+    # Affine maps do not commute, so branch i of branch j is not branch j of branch i.
+    odd = _BRANCH * np.arange(1, 2 * count, 2, dtype=np.uint32)
+    return [jax.random.wrap_key_data(data * factor + _GOLDEN) for factor in odd]
+
+
+def uniform(key: Array) -> Array:
+    """Uniform on the midpoints of 2^23 equal cells of (0, 1), so never 0 or 1."""
+    return ((_word(key) >> 9).astype(jnp.int32) + 0.5) * 2.0**-23
+
+
+def normal(key: Array) -> Array:
+    return 2**0.5 * jax.lax.erf_inv(2 * uniform(key) - 1)
+
+
+def integer(key: Array, count: int) -> Array:
+    return (_word(key) % np.uint32(count)).astype(jnp.int32)
+
+
+def categorical(key: Array, cumulative: Array) -> Array:
+    """An index drawn from cumulative probabilities whose last is 1."""
+    return jnp.sum(cumulative[:-1] < uniform(key), dtype=jnp.int32)
+
+
+def greedy(values: Array, legal: ArrayLike, key: Array) -> Array:
+    """The legal index of the largest value, with ties broken uniformly.
+
+    Each index draws a lottery number and carries itself in that number's low bits, so two plain
+    maxima do the job of an argmax, a count and a cumulative sum.
+    """
+    count = len(values)
+    if count == 1:
+        return jnp.int32(0)
+    values = jnp.where(legal, values, -jnp.inf)
+    index = np.arange(count, dtype=np.uint32)
+    low_bits = np.uint32(2 ** (count - 1).bit_length() - 1)
+    lottery = _mix(_word(key) + index * _GOLDEN) & ~low_bits | index
+    winner = jnp.where(values == values.max(), lottery, 0).max()
+    return (winner & low_bits).astype(jnp.int32)
+
+
+def epsilon_greedy(values: Array, legal: ArrayLike, epsilon: ArrayLike, key: Array) -> Array:
+    coin_key, tie_key = branch(key, 2)
+    # To explore is to find all legal actions tied.
+    return greedy(jnp.where(uniform(coin_key) < epsilon, 0.0, values), legal, tie_key)

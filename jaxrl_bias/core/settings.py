@@ -1,0 +1,95 @@
+"""Frozen pytree dataclasses, in which a field's annotation says whether it is traced."""
+
+import dataclasses
+import functools
+import typing
+from typing import Annotated, Any, ClassVar, Self, dataclass_transform
+
+import jax
+from msgspec import Meta
+
+MAX_COUNT = 2**31 - 1  # counters are int32
+STATIC = "static"  # Annotated[float, STATIC] is a float that is not traced
+
+Count = Annotated[int, Meta(ge=1, le=MAX_COUNT)]
+Whole = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
+Positive = Annotated[float, Meta(gt=0)]
+NonNegative = Annotated[float, Meta(ge=0)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Settings:
+    """Base of rules, agents and environments. Subclassing it is all the declaration needed.
+
+    Fields annotated with floats, arrays or other `Settings` are traced, so sweeping them compiles
+    nothing. The rest (ints, bools, strings, code) fix shapes and schedules, and are static.
+    Constructors may be given tracers, so they check nothing; see `core.validation`.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    def __init_subclass__(cls) -> None:
+        # A new default for an inherited field needs no annotation, and keeps the field's range.
+        inherited = {
+            name: hint
+            for base in cls.__bases__
+            if dataclasses.is_dataclass(base)
+            for name, hint in field_hints(base).items()
+            if name in vars(cls)
+        }
+        cls.__annotations__ = {**cls.__annotations__, **inherited}
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        jax.tree_util.register_pytree_with_keys(cls, _flatten, functools.partial(_unflatten, cls))
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """Fill the fields that are still None."""
+        return self.replace(**{k: v for k, v in defaults.items() if getattr(self, k) is None})
+
+    def check(self) -> None:
+        """Raise `UserError` if fields contradict each other. Sees only concrete values."""
+
+
+@functools.cache
+def field_hints(cls: type[Settings]) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+def field_values(settings: Settings) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in field_hints(type(settings))}
+
+
+def _is_traced(hint: Any) -> bool:
+    if STATIC in getattr(hint, "__metadata__", ()):
+        return False
+    if hint in (float, jax.Array) or (isinstance(hint, type) and issubclass(hint, Settings)):
+        return True
+    is_named_tuple = hasattr(hint, "_fields")
+    parts = typing.get_type_hints(hint).values() if is_named_tuple else typing.get_args(hint)
+    return any(map(_is_traced, parts))
+
+
+@functools.cache
+def _traced_fields(cls: type[Settings]) -> frozenset[str]:
+    return frozenset(name for name, hint in field_hints(cls).items() if _is_traced(hint))
+
+
+def _flatten(settings: Settings) -> tuple[list[tuple[Any, Any]], Any]:
+    traced, static = {}, {}
+    for name, value in field_values(settings).items():
+        # A number may be replaced by code, as a learning rate is by a schedule.
+        if name in _traced_fields(type(settings)) and not callable(value):
+            traced[name] = value
+        else:
+            static[name] = tuple(value) if isinstance(value, list) else value
+    children = [(jax.tree_util.GetAttrKey(name), value) for name, value in traced.items()]
+    return children, (tuple(traced), tuple(static.items()))
+
+
+def _unflatten(cls: type[Settings], structure: Any, children: Any) -> Settings:
+    traced, static = structure
+    return cls(**dict(zip(traced, children, strict=True)), **dict(static))

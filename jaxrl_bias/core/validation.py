@@ -1,0 +1,116 @@
+"""Checks of concrete values against the annotations of `Settings` fields."""
+
+import functools
+import math
+import operator
+import types
+import typing
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal, TypeVar
+
+import jax
+import msgspec
+import numpy as np
+
+from jaxrl_bias.core.errors import UserError, located, match_name, require
+from jaxrl_bias.core.settings import Settings, field_hints, field_values
+
+S = TypeVar("S", bound=Settings)
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_DATA = (bool, int, float, str, list, dict, type(None))
+
+
+def accepts_code(hint: Any) -> bool:
+    """Whether a field may hold a user's own object, which a file names as `module:name`."""
+    return any(typing.get_origin(option) is Callable for option in _options(hint))
+
+
+def convert(value: Any, hint: Any) -> Any:
+    """`value` as the type `hint`, or a `UserError` that says what is allowed."""
+    if jax.Array in _options(hint) and value is not None:
+        return _numeric_array(value)
+    plain = _plain(value)
+    if accepts_code(hint) and not isinstance(plain, _DATA):
+        return value
+    options = [option for option in _options(hint) if not accepts_code(option)]
+    for option in options:
+        if typing.get_origin(option) is Literal and isinstance(plain, str):
+            plain = match_name(plain, typing.get_args(option), "value")
+    try:
+        return msgspec.convert(plain, functools.reduce(operator.or_, options))
+    except msgspec.ValidationError as error:
+        expected = str(error).replace("`", "").split(", got ")[0].replace(" | null", "")
+        if options == [type(None)]:
+            expected = "expected your own code, as 'module:name'"
+        raise UserError(f"{expected[0].lower()}{expected[1:]}, got {value!r}") from None
+
+
+def match_keys(table: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """`table` with each key in its proper spelling."""
+    matched = {}
+    for key, value in table.items():
+        name = match_name(key, known, "key")
+        require(name not in matched, f"{name} is given twice")
+        matched[name] = value
+    return matched
+
+
+def convert_table(table: Mapping[str, Any], hints: Mapping[str, Any]) -> dict[str, Any]:
+    """`convert` each value of a table, under its key's proper spelling."""
+    converted = {}
+    for name, value in match_keys(table, hints).items():
+        with located(name):
+            converted[name] = convert(value, hints[name])
+    return converted
+
+
+def validated(settings: S) -> S:
+    """`settings` with every concrete field checked and in its declared type. Tracers pass."""
+    hints = field_hints(type(settings))
+    checked = {}
+    for name, value in field_values(settings).items():
+        hint = hints[name]
+        with located(name):
+            if isinstance(hint, type) and issubclass(hint, Settings):
+                if not isinstance(value, hint):
+                    raise UserError(f"expected an instance of {hint.__name__}, got {value!r}")
+                checked[name] = validated(value)
+            elif is_concrete(value):
+                checked[name] = convert(value, hint)
+    settings = settings.replace(**checked)
+    if is_concrete(settings):
+        settings.check()
+    return settings
+
+
+def is_concrete(tree: Any) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def _options(hint: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return typing.get_args(hint) if is_union else (hint,)
+
+
+def _plain(value: Any) -> Any:
+    """Arrays as lists, and whole floats as ints, so that `1e6` is a count."""
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return _plain(value.tolist())
+    if type(value) in (list, tuple, range):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        if math.isnan(value) or abs(value) > _FLOAT32_MAX:
+            raise UserError(f"expected a finite float32 number, got {value}")
+        return int(value) if value.is_integer() else value
+    return value
+
+
+def _numeric_array(value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value, np.float32)
+    except (TypeError, ValueError):
+        raise UserError("expected a rectangular array of numbers") from None
+    if not np.isfinite(array).all():
+        raise UserError("expected finite numbers")
+    return array

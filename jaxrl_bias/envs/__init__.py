@@ -1,0 +1,19 @@
+"""Environments: finite MDPs with their exact Q*, and adapters for gymnax and envpool."""
+
+from jaxrl_bias.envs.base import Environment
+from jaxrl_bias.envs.classic import Chain, GridWorld, MetaChain, Roulette
+from jaxrl_bias.envs.finite import Finite, FiniteMDP, make_tables
+from jaxrl_bias.envs.registry import ENVIRONMENTS, make
+
+__all__ = [
+    "ENVIRONMENTS",
+    "Chain",
+    "Environment",
+    "Finite",
+    "FiniteMDP",
+    "GridWorld",
+    "MetaChain",
+    "Roulette",
+    "make",
+    "make_tables",
+]

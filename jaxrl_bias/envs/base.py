@@ -1,0 +1,87 @@
+"""The one interface that the training loop sees of any environment."""
+
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl_bias.core.control import select
+from jaxrl_bias.core.randomness import normal
+from jaxrl_bias.core.settings import Count, Fraction, NonNegative, Settings
+
+
+class Spaces(NamedTuple):
+    """What an agent must know of an environment to shape itself."""
+
+    # index: a state's number. grid: zeros and ones [height, width, channels].
+    # frames: the last few screens, uint8 [frames, height, width].
+    observations: Literal["index", "vector", "grid", "frames"]
+    shape: tuple[int, ...]  # for an index, (states,)
+    actions: int  # how many; if continuous, how many dimensions, each in [-1, 1]
+    continuous: bool = False
+
+
+class Outcome(NamedTuple):
+    """What follows an action. The observation is the real next one, never a reset's."""
+
+    observation: Array
+    reward: Array  # what the agent learns from
+    score: Array  # the raw reward, which `return` adds up
+    terminated: Array  # nothing is bootstrapped past this step
+    over: Array  # the episode has ended; differs from `terminated` only at a lost life
+
+
+class Environment(Settings):
+    """A task. The training loop applies the time limit."""
+
+    discount: Fraction = 0.99
+    time_limit: Count = 1_000
+    reward_noise: NonNegative | None = None
+
+    name: ClassVar[str] = ""  # of a third party's task
+    is_pure = True  # False for simulators that live on the host
+
+    @property
+    def spaces(self) -> Spaces:
+        raise NotImplementedError
+
+    def prepare(self) -> "Environment":
+        """The form that runs, with whatever all seeds share computed once."""
+        return self
+
+    def reset(self, key: Array) -> tuple[Any, Array]:
+        """A first state and observation."""
+        raise NotImplementedError
+
+    def send(self, state: Any, action: Array, key: Array) -> Any:
+        """Begin a step. A pure environment finishes it too, and returns its state and `Outcome`."""
+        raise NotImplementedError
+
+    def receive(self, pending: Any) -> tuple[Any, Outcome]:
+        return pending
+
+    def restart(self, state: Any, observation: Array, over: Array, key: Array) -> tuple[Any, Array]:
+        """A new episode where the last is `over`, and no change elsewhere."""
+        return select(over, self.reset(key), (state, observation))
+
+    def native_action(self, action: Array) -> Array:
+        """An agent's action in the task's own units."""
+        return action
+
+    def learning_reward(self, outcome: Outcome, key: Array) -> Array:
+        if self.reward_noise is None:
+            return outcome.reward
+        return outcome.reward + self.reward_noise * normal(key)
+
+    def close(self, state: Any) -> None:
+        """Free what `reset` took."""
+
+    def legal(self, observation: Array) -> Array:
+        """A mask of the discrete actions allowed."""
+        return jnp.ones(self.spaces.actions, bool)
+
+
+def from_unit_range(action: Array, low: ArrayLike, high: ArrayLike) -> Array:
+    """An action in [-1, 1], within a task's own bounds."""
+    return low + (action + 1) * (jnp.asarray(high) - low) / 2

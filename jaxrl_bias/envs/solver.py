@@ -1,0 +1,93 @@
+"""The tables of a finite MDP, and its exact solution."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+MAX_SWEEPS = 200_000
+OPTIMAL_TOLERANCE = 1e-5  # relative above 1
+
+
+class Tables(NamedTuple):
+    """The first five are [states, actions, outcomes]."""
+
+    probability: Array
+    next_state: Array
+    reward: Array
+    reward_std: Array
+    terminated: Array
+    legal: Array  # [states, actions]
+    start: Array  # [states], the first state's distribution
+
+
+class Truth(NamedTuple):
+    q: Array  # Q* [states, actions], zero at illegal actions
+    v: Array  # V* [states]
+    optimal: Array  # [states, actions]
+    reachable: Array  # [states] in which an agent can come to act
+    successor: Array  # [states] from which a target can be bootstrapped
+    converged: Array
+
+
+@jax.jit
+def solve(tables: Tables, discount: ArrayLike) -> Truth:
+    """Value iteration, then the same again on what rounding left over."""
+    onward = jnp.where(tables.terminated, 0.0, tables.probability)
+    successor = _successors(tables, onward > 0)
+    reachable = successor | (tables.start > 0)
+
+    def best(q: Array) -> Array:
+        return jnp.where(reachable, jnp.where(tables.legal, q, -jnp.inf).max(1), 0.0)
+
+    def iterate(reward: Array, tolerance: ArrayLike) -> tuple[Array, Array]:
+        def backup(v: Array) -> Array:
+            return reward + discount * (onward * v[tables.next_state]).sum(2)
+
+        v, converged = _fixed_point(lambda v: best(backup(v)), jnp.zeros(len(reward)), tolerance)
+        return backup(v), converged
+
+    reward = (tables.probability * tables.reward).sum(2)
+    rough, converged = iterate(reward, 1e-7)
+    # float32 stalls about ε/(1 − γ) from the answer. Written in differences of values, the
+    # advantages are nearly exact, and an MDP with them as rewards has the error as its value.
+    v = best(rough)
+    here = v[:, None, None]
+    following = jnp.where(tables.terminated, 0.0, v[tables.next_state])
+    change = (tables.probability * (following - here)).sum(2)
+    advantage = reward + discount * change - (1 - discount) * v[:, None]
+    refined = v[:, None] + iterate(advantage, 1e-5)[0]
+    # Undiscounted, a loop with a rounding error for a reward would grow without end.
+    q = jnp.where(tables.legal & reachable[:, None], jnp.where(discount < 1, refined, rough), 0.0)
+    v = best(q)
+    slack = OPTIMAL_TOLERANCE * jnp.maximum(1, jnp.abs(v))
+    optimal = tables.legal & (q >= (v - slack)[:, None])
+    return Truth(q, v, optimal, reachable, successor, converged)
+
+
+def _successors(tables: Tables, continues: Array) -> Array:
+    def expand(found: Array) -> Array:
+        acting = (found | (tables.start > 0))[:, None] & tables.legal
+        return found.at[tables.next_state].max(acting[..., None] & continues)
+
+    none = jnp.zeros(len(tables.start), bool)
+    return _fixed_point(lambda x: expand(x > 0).astype(x.dtype), none.astype(jnp.float32), 0)[0] > 0
+
+
+def _fixed_point(
+    update: Callable[[Array], Array], start: Array, tolerance: ArrayLike
+) -> tuple[Array, Array]:
+    def sweep(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        x, _, count = carry
+        new = update(x)
+        return new, jnp.abs(new - x).max() <= tolerance * jnp.abs(new).max(), count + 1
+
+    x, converged, _ = jax.lax.while_loop(
+        lambda carry: ~carry[1] & (carry[2] < MAX_SWEEPS),
+        sweep,
+        (start, jnp.bool(False), jnp.int32(0)),
+    )
+    return x, converged

@@ -1,0 +1,73 @@
+"""The rule: how an ensemble's values at the next state become a target."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl_bias.core.randomness import greedy
+from jaxrl_bias.core.settings import Count, Settings
+
+
+class Rule(Settings):
+    """Averaged Q-learning, from which every other rule differs in a method or two.
+
+    `z` is [members, atoms] at one action; scalar critics have one atom. `k` is the index of the
+    member that learns, and may be traced.
+    """
+
+    members: Count = 5
+    atoms: Count = 1
+
+    # When `observe` is called, in steps. A subclass annotates these to make them settings.
+    observe_every = 1_000
+    observe_after = 25_000
+    observe_window = 5_000
+    adapts: ClassVar[tuple[str, ...]] = ()  # the fields to record as `observe` changes them
+    # The fields that make a rule what it is, and that an experiment's [defaults] leave alone.
+    defining: ClassVar[tuple[str, ...]] = ("atoms",)
+
+    def act(self, z: Array) -> Array:
+        """The value to act on, or for an actor to climb."""
+        return z.mean()
+
+    def select(self, z: Array, k: ArrayLike) -> Array:
+        """What member `k` ranks next actions by."""
+        return self.act(z)
+
+    def evaluate(self, z: Array, k: ArrayLike, key: Array) -> Array:
+        """Member `k`'s target atoms at the chosen action."""
+        return z.mean(0)
+
+    def weights(self, n: int) -> Array:
+        """The weights of `n` target atoms, on any scale."""
+        return jnp.ones(n)
+
+    def target(
+        self, selecting: Array, evaluating: Array, legal: Array, k: ArrayLike, key: Array
+    ) -> Array:
+        """Member `k`'s target atoms, from two sets of values [members, actions, atoms]."""
+        scores = jax.vmap(self.select, (1, None))(selecting, k)
+        return self.evaluate(evaluating[:, greedy(scores, legal, key)], k, key)
+
+    def observe(self, bias: Array) -> "Rule":
+        """An adaptive rule's next self, given the bias seen in its recent training episodes."""
+        return self
+
+    def diagnostics(self, z: Array) -> dict[str, Array]:
+        """Figures about one target, for deep agents to record beside their own."""
+        return {}
+
+    def masses(self, n: int) -> Array:
+        """`weights`, summing to one."""
+        weights = self.weights(n)
+        return weights / weights.sum()
+
+    def expectation(self, atoms: Array) -> Array:
+        """The value that target atoms [..., n] stand for."""
+        return (atoms * self.masses(atoms.shape[-1])).sum(-1)
+
+    def overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Rule, method)

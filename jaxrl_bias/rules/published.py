@@ -1,0 +1,118 @@
+"""The rules of the literature."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl_bias.core import ranking
+from jaxrl_bias.core.errors import require
+from jaxrl_bias.core.randomness import branch, greedy
+from jaxrl_bias.core.settings import Count, NonNegative
+from jaxrl_bias.rules.base import Rule
+
+
+class QL(Rule):
+    """Q-learning: one member selects and evaluates."""
+
+    members = 1
+    defining = ("members", "atoms")
+
+    def check(self) -> None:
+        require(self.members == 1, "ql has 1 member; for the mean of several, use 'averaged'")
+
+
+class Averaged(Rule):
+    """The members' mean selects and evaluates."""
+
+
+class EBQL(Rule):
+    """Ensemble Bootstrapped Q-learning: `split` members select, and the rest evaluate."""
+
+    split: Count = 1
+
+    def select(self, z: Array, k: ArrayLike) -> Array:
+        return z[k].mean() if self.split == 1 else mean_of(z, self.selectors(k, self.split)).mean()
+
+    def evaluate(self, z: Array, k: ArrayLike, key: Array) -> Array:
+        return mean_of(z, ~self.selectors(k, self.split))
+
+    def selectors(self, k: ArrayLike, split: ArrayLike) -> Array:
+        """A mask of member `k` and those that follow it round the ensemble, `split` in all."""
+        distance = jnp.arange(self.members) - k
+        return jnp.where(distance < 0, distance + self.members, distance) < split
+
+    def check(self) -> None:
+        require(self.members >= 2, "members must be at least 2: one selects and another evaluates")
+        require(
+            self.split < self.members,
+            f"split ({self.split}) must be below members ({self.members}), or none evaluates",
+        )
+
+
+class DQL(EBQL):
+    """Double Q-learning: EBQL with two members."""
+
+    members = 2
+    defining = ("members", "atoms", "split")
+
+    def check(self) -> None:
+        require(self.members == 2, "dql has 2 members; for more, use 'ebql'")
+        super().check()
+
+
+class Maxmin(Rule):
+    """The members' minimum selects and evaluates. With two under an actor: clipped double Q."""
+
+    def act(self, z: Array) -> Array:
+        return z.mean(1).min()
+
+    def evaluate(self, z: Array, k: ArrayLike, key: Array) -> Array:
+        return z.min(0)
+
+
+class REDQ(Rule):
+    """The mean selects; the minimum of a random `subset` of members evaluates."""
+
+    members = 10
+    subset: Count = 2
+
+    def evaluate(self, z: Array, k: ArrayLike, key: Array) -> Array:
+        left = jnp.ones(self.members, bool)
+        for draw in branch(key, self.subset):
+            left &= jnp.arange(self.members) != greedy(jnp.zeros(self.members), left, draw)
+        return jnp.where(left[:, None], jnp.inf, z).min(0)
+
+    def check(self) -> None:
+        require(
+            self.subset <= self.members,
+            f"subset ({self.subset}) must be at most members ({self.members})",
+        )
+
+
+class TQC(Rule):
+    """Truncated Quantile Critics: pool all atoms, and drop the largest `drop` per member."""
+
+    atoms = 25
+    drop: NonNegative = 2.0
+    defining = ()
+
+    def evaluate(self, z: Array, k: ArrayLike, key: Array) -> Array:
+        return ranking.sort(z.ravel())
+
+    def weights(self, n: int) -> Array:
+        return jnp.clip(n - self.drop * self.members - jnp.arange(n), 0.0, 1.0)
+
+    def diagnostics(self, z: Array) -> dict[str, Array]:
+        dropped = (1 - self.weights(z.size))[ranking.ranks(z.ravel())].reshape(z.shape).sum(1)
+        return {"dropped_share_by_member": dropped / dropped.sum()}  # missing where nothing is dropped
+
+    def check(self) -> None:
+        require(
+            self.drop < self.atoms,
+            f"drop ({self.drop:g}) must be below atoms ({self.atoms}), or no atom is kept",
+        )
+
+
+def mean_of(z: Array, chosen: Array) -> Array:
+    """The mean of `z` [members, atoms] over the chosen members."""
+    return jnp.where(chosen[:, None], z, 0).sum(0) / chosen.sum()

@@ -1,0 +1,65 @@
+"""Tell a rule's author, in the rule's own terms, when a method returns the wrong shape."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_bias.core.errors import UserError, require
+from jaxrl_bias.rules.base import Rule
+
+
+def check_shapes(rule: Rule) -> None:
+    """Trace each method on abstract values, with the rule's own fields traced too."""
+    leaves, structure = jax.tree.flatten(rule)
+    _check_structure(structure, tuple(map(jnp.shape, leaves)))
+
+
+@functools.cache
+def _check_structure(structure: Any, shapes: tuple[tuple[int, ...], ...]) -> None:
+    rule = structure.unflatten(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
+    actions = rule.members + rule.atoms + 1  # unlike either, so that a wrong axis shows
+    z = jax.ShapeDtypeStruct((rule.members, rule.atoms), jnp.float32)
+    table = jax.ShapeDtypeStruct((rule.members, actions, rule.atoms), jnp.float32)
+    legal = jax.ShapeDtypeStruct((actions,), bool)
+    k, bias = (jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.int32, jnp.float32))
+    key = jax.eval_shape(jax.random.key, 0)
+
+    def expect(method: str, wanted: str, fits: Callable[[tuple[int, ...]], bool], *args: Any) -> Any:
+        shape = getattr(_trace(rule, method, lambda r, *a: getattr(r, method)(*a), *args), "shape", None)
+        axes = "[members, actions, atoms]" if method == "target" else "[members, atoms]"
+        require(
+            shape is not None and fits(shape),
+            f"{type(rule).__name__}.{method} must return {wanted}, but from values of shape "
+            f"{axes} = {list(args[0].shape)} it returned "
+            + ("no array" if shape is None else f"shape {list(shape)}"),
+        )
+        return shape
+
+    atoms = "a vector of target atoms, such as [atoms]"
+    counts = (1, rule.atoms, rule.members * rule.atoms)
+    expect("act", "one number", lambda shape: shape == (), z)
+    expect("select", "one number", lambda shape: shape == (), z, k)
+    expect("evaluate", atoms, lambda shape: len(shape) == 1, z, k, key)
+    (n,) = expect("target", atoms, lambda s: len(s) == 1 and s[0] <= max(counts), table, table, legal, k, key)
+    weights = _trace(rule, "weights", lambda r: jnp.asarray(r.weights(n)))
+    require(
+        weights.shape == (n,),
+        f"{type(rule).__name__}.weights({n}) must return shape [{n}], one weight for each target "
+        f"atom, but it returned shape {list(weights.shape)}",
+    )
+    following = _trace(rule, "observe", lambda r, bias: r.observe(bias), bias)
+    require(
+        jax.tree.structure(following) == jax.tree.structure(rule),
+        f"{type(rule).__name__}.observe must return the rule, with only its float fields changed",
+    )
+
+
+def _trace(rule: Rule, method: str, call: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return jax.eval_shape(call, rule, *args)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        raise UserError(f"{type(rule).__name__}.{method} failed when traced: {cause}") from error

@@ -1,0 +1,47 @@
+"""Metrics against a finite MDP's exact Q*."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl_bias.envs.finite import Solved
+from jaxrl_bias.rules import Rule
+
+
+def acting_values(rule: Rule, table: Array) -> Array:
+    """[states, actions], from a table [states, members, actions, atoms]."""
+    return jax.vmap(jax.vmap(rule.act, 1))(table)
+
+
+def exact_metrics(rule: Rule, table: Array, env: Solved, key: Array) -> dict[str, Array]:
+    truth, legal, start = env.truth, env.tables.legal, env.tables.start
+    acting = acting_values(rule, table)
+    error = acting - truth.q
+    value = jnp.where(legal, acting, -jnp.inf).max(1)
+    by_state = {
+        "value": value,
+        "value_error": value - truth.v,
+        "bias": error.mean(1, where=legal),
+    }
+    target_error = _next_values(rule, table, legal, key) - truth.v[:, None]
+    bootstrapped = truth.successor[:, None]
+    metrics = {name: jnp.where(start > 0, start * x, 0).sum() for name, x in by_state.items()}
+    if env.shown_starts:
+        shown = np.array(env.shown_starts)
+        metrics |= {f"{name}_by_start": x[shown] for name, x in by_state.items()}
+    return metrics | {
+        "rmse": jnp.sqrt(jnp.square(error).mean(where=env.scored_pairs())),
+        "target_bias": target_error.mean(where=bootstrapped),
+        "target_rmse": jnp.sqrt(jnp.square(target_error).mean(where=bootstrapped)),
+    }
+
+
+def _next_values(rule: Rule, table: Array, legal: Array, key: Array) -> Array:
+    """[states, members]: what each member would bootstrap from at each state."""
+
+    def at_state(z: Array, legal: Array, key: Array) -> Array:
+        targets = jax.vmap(lambda k: rule.target(z, z, legal, k, key))(jnp.arange(rule.members))
+        return rule.expectation(targets)
+
+    return jax.vmap(at_state)(table, legal, jax.random.split(key, len(table)))

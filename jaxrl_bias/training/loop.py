@@ -1,0 +1,178 @@
+"""The one training loop, for every agent and environment. It is written for a single run."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl_bias.agents.base import Agent, DeepAgent, Transition
+from jaxrl_bias.core.control import batch_max, select, strongly_typed
+from jaxrl_bias.core.randomness import branch
+from jaxrl_bias.envs.finite import Solved
+from jaxrl_bias.training.calibration import Calibration
+from jaxrl_bias.training.tally import Mean, Openings
+from jaxrl_bias.training.task import Task
+
+# Independent streams of a seed's randomness. Each is indexed by the run's own step count.
+INITIALISING, TRAINING, MEASURING, RESTARTING = range(4)
+
+
+class Episode(NamedTuple):
+    env: Any  # the environment's state
+    observation: Array
+    age: Array  # steps so far
+    score: Array  # raw return so far
+
+
+class Run(NamedTuple):
+    """The whole state of a run."""
+
+    agent: Any
+    episode: Episode
+    seed: Array  # the data of the run's key
+    steps: Array
+    episodes: Array
+    diverged: Array
+    returns: Mean
+    openings: Openings | None
+    diagnostics: dict[str, Mean]
+    calibration: Calibration | None
+
+    def stream(self, purpose: int) -> Array:
+        return _stream(self.seed, purpose)
+
+
+def start(task: Task, key: Array) -> Run:
+    agent, env = task.agent, task.env
+    seed = jax.random.key_data(key)[-2:]
+    agent_key, env_key = jax.random.split(_stream(seed, INITIALISING))
+    state = strongly_typed(agent.init(env, agent_key))
+    zero = jnp.int32(0)
+    diagnostics = {}
+    if isinstance(agent, DeepAgent):
+        _, diagnostics = jax.eval_shape(agent.learn, state, env, zero, zero, agent_key)
+    return Run(
+        agent=state,
+        episode=_first_episode(task, env_key),
+        seed=seed,
+        steps=zero,
+        episodes=zero,
+        diverged=jnp.bool(False),
+        returns=Mean.empty(),
+        openings=Openings.empty(len(env.shown_starts)) if isinstance(env, Solved) else None,
+        diagnostics={name: Mean.empty(value.shape) for name, value in diagnostics.items()},
+        calibration=Calibration.start(agent.rule) if agent.rule.overrides("observe") else None,
+    )
+
+
+def advance(task: Task, run: Run, amount: ArrayLike) -> Run:
+    """Train for `amount` more steps or episodes, a number that the whole batch shares."""
+    key = run.stream(TRAINING)
+    if task.unit == "episode":
+        stop = run.episodes + amount
+        return jax.lax.while_loop(
+            lambda run: batch_max(run.episodes < stop),
+            lambda run: _step(task, run, run.steps, key, run.episodes < stop),
+            run,
+        )
+    if task.agent.learns_in_episodes:
+        return jax.lax.fori_loop(0, amount, lambda _, run: _step(task, run, run.steps, key), run)
+    # One clock for the batch keeps warm-up, update periods and replay positions unbatched.
+    now = batch_max(run.steps)
+    return jax.lax.fori_loop(now, now + amount, lambda step, run: _step(task, run, step, key), run)
+
+
+def reopen(task: Task, run: Run) -> Run:
+    """Go on with a restored run whose simulator is lost, from a new episode."""
+    if task.env.is_pure:
+        return run
+    assert isinstance(task.agent, DeepAgent)
+    return run._replace(
+        agent=task.agent.interrupt(run.agent, batch_max(run.steps)),
+        episode=_first_episode(task, jax.random.fold_in(run.stream(RESTARTING), run.steps)),
+        calibration=run.calibration and run.calibration.forget_episode(),
+    )
+
+
+def current_agent(task: Task, run: Run) -> Agent:
+    """The task's agent, with its rule as it has adapted."""
+    return task.agent.replace(rule=run.calibration.rule) if run.calibration else task.agent
+
+
+def _stream(seed: Array, purpose: int) -> Array:
+    return jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), purpose)
+
+
+def _first_episode(task: Task, key: Array) -> Episode:
+    return strongly_typed(Episode(*task.env.reset(key), age=jnp.int32(0), score=jnp.zeros(())))
+
+
+def _step(task: Task, run: Run, step: Array, stream: Array, active: Array | bool = True) -> Run:
+    """Act, send, learn, receive, observe. A run that is not `active` changes nothing."""
+    agent, env, episode = current_agent(task, run), task.env, run.episode
+    keys = branch(jax.random.fold_in(stream, step), 6)
+    act_key, env_key, learn_key, noise_key, observe_key, reset_key = keys
+
+    decision = agent.act(run.agent, env, episode.observation, step, act_key)
+    pending = env.send(episode.env, decision.action, env_key)
+    if isinstance(agent, DeepAgent):
+        pending, run = _learn_meanwhile(agent, task, run, pending, step, learn_key)
+    env_state, outcome = env.receive(pending)
+
+    over = (outcome.over | (episode.age + 1 >= env.time_limit)) & active
+    transition = Transition(
+        observation=episode.observation,
+        action=decision.action,
+        reward=env.learning_reward(outcome, noise_key),
+        next_observation=outcome.observation,
+        terminated=outcome.terminated,
+        over=over,
+        age=episode.age,
+        active=active,
+    )
+    if run.calibration:
+        value = agent.value(run.agent, env, episode.observation, decision.action)
+        seen = run.calibration.add(value, decision.bonus, transition, env.discount)
+        run = run._replace(calibration=select(active, seen.adapt(step + 1), run.calibration))
+    if run.openings:
+        run = run._replace(openings=_count_opening(task, run.openings, transition))
+
+    score = episode.score + outcome.score
+    following = Episode(
+        *env.restart(env_state, outcome.observation, over, reset_key),
+        age=jnp.where(over, 0, episode.age + 1),
+        score=jnp.where(over, 0, score),
+    )
+    return run._replace(
+        agent=agent.observe(run.agent, env, transition, decision.memo, step, observe_key),
+        episode=following if active is True else select(active, following, episode),
+        steps=run.steps + jnp.int32(active),
+        episodes=run.episodes + over,
+        returns=run.returns.add(score, over),
+    )
+
+
+def _learn_meanwhile(
+    agent: DeepAgent, task: Task, run: Run, pending: Any, step: Array, key: Array
+) -> tuple[Any, Run]:
+    def update(index: Array, carry: tuple[Any, dict[str, Mean]]) -> tuple[Any, dict[str, Mean]]:
+        state, means = carry
+        state, seen = agent.learn(state, task.env, step, index, jax.random.fold_in(key, index))
+        return state, {name: means[name].add(x, ~jnp.isnan(x)) for name, x in seen.items()}
+
+    # Barriers pin the updates between a host simulator's send and receive, so that they overlap.
+    pin = (lambda x: x) if task.env.is_pure else jax.lax.optimization_barrier
+    pending, carry = pin((pending, (run.agent, run.diagnostics)))
+    carry = jax.lax.fori_loop(0, agent.updates(step), update, carry)
+    pending, (state, diagnostics) = pin((pending, carry))
+    return pending, run._replace(agent=state, diagnostics=diagnostics)
+
+
+def _count_opening(task: Task, openings: Openings, transition: Transition) -> Openings:
+    assert isinstance(task.env, Solved)
+    state = transition.observation
+    index = sum(jnp.int32(state >= start) for start in task.env.shown_starts[1:])
+    opening = 2 * index + task.env.truth.optimal[state, transition.action]
+    return openings.add(opening, transition.age == 0, transition.over)

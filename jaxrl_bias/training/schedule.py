@@ -1,0 +1,48 @@
+"""When a run is recorded and evaluated."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from jaxrl_bias.core.errors import located, require
+from jaxrl_bias.core.settings import Count
+from jaxrl_bias.core.validation import convert
+from jaxrl_bias.training.task import Evaluation, Unit
+
+DEFAULT_RECORDS = 100
+DEFAULT_EVALUATIONS = 20
+MAX_RECORDS = 100_000
+
+
+class Schedule(NamedTuple):
+    unit: Unit
+    length: int
+    times: tuple[int, ...]  # of the records
+    evaluated: tuple[bool, ...]  # for each record
+
+
+def make_schedule(
+    steps: Any, episodes: Any, records: int | Sequence[int] | None, evaluation: Evaluation
+) -> Schedule:
+    require((steps is None) != (episodes is None), "give exactly one of steps and episodes")
+    unit: Unit = "episode" if steps is None else "step"
+    with located(f"{unit}s"):
+        length = convert(episodes if steps is None else steps, Count)
+    with located("records"):
+        times = _record_times(convert(records, Count | list[Count] | None), length)
+    every = evaluation.every or -(-len(times) // DEFAULT_EVALUATIONS)
+    # Counted from the end, so that the last record is always evaluated.
+    evaluated = tuple(left % every == 0 for left in reversed(range(len(times))))
+    return Schedule(unit, length, times, evaluated)
+
+
+def _record_times(records: int | list[int] | None, length: int) -> tuple[int, ...]:
+    if isinstance(records, list):
+        require(records, "the list is empty")
+        require(all(a < b for a, b in pairwise(records)), "the times must increase")
+        require(records[-1] <= length, f"{records[-1]} is past the run's end, {length}")
+    count = len(records) if isinstance(records, list) else min(records or DEFAULT_RECORDS, length)
+    require(count <= MAX_RECORDS, f"at most {MAX_RECORDS:,} are allowed, got {count:,}")
+    if isinstance(records, list):
+        return tuple(records)
+    return tuple(length * (i + 1) // count for i in range(count))

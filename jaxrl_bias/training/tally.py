@@ -1,0 +1,50 @@
+"""Running totals of what happens between two records."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+
+class Mean(NamedTuple):
+    """A mean that stays right past 2^24 terms, where a plain float32 sum stops growing."""
+
+    total: Array
+    lost: Array  # Kahan's compensation
+    terms: Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...] = ()) -> "Mean":
+        return cls(jnp.zeros(shape), jnp.zeros(shape), jnp.zeros(shape, jnp.int32))
+
+    def add(self, value: ArrayLike, counts: ArrayLike) -> "Mean":
+        term = jnp.where(counts, value - self.lost, 0)
+        total = self.total + term
+        lost = jnp.where(counts, (total - self.total) - term, self.lost)
+        return Mean(total, lost, self.terms + jnp.int32(counts))
+
+    def value(self) -> Array:
+        """NaN, which means missing, if nothing was added."""
+        return self.total / self.terms
+
+
+class Openings(NamedTuple):
+    """First actions in a finite MDP, by start state if there are few and else all together."""
+
+    current: Array  # of the episode under way: twice its start's index, plus one if optimal
+    finished: Array  # [2 * starts]: how many finished episodes opened in each way
+
+    @classmethod
+    def empty(cls, starts: int) -> "Openings":
+        return cls(jnp.int32(0), jnp.zeros(2 * max(starts, 1), jnp.int32))
+
+    def add(self, opening: Array, is_first: Array, is_last: Array) -> "Openings":
+        current = jnp.where(is_first, opening, self.current)
+        ended = jnp.where(is_last, current, -1)
+        return Openings(current, self.finished + (jnp.arange(len(self.finished)) == ended))
+
+    def optimal_share(self) -> tuple[Array, Array]:
+        """Over all episodes, and for each start."""
+        counts = self.finished.reshape(-1, 2)
+        return counts[:, 1].sum() / counts.sum(), counts[:, 1] / counts.sum(1)

@@ -1,0 +1,54 @@
+"""All that decides a run but its seed and its length."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from jax import Array
+
+from jaxrl_bias.agents.base import Agent
+from jaxrl_bias.core.errors import require
+from jaxrl_bias.core.settings import Count, Settings, Whole
+from jaxrl_bias.envs.base import Environment
+from jaxrl_bias.rules.shapes import check_shapes
+
+Unit = Literal["step", "episode"]
+Metric = Callable[[Agent, Environment, Any], Array]  # (agent, env, the agent's state) -> a number
+
+
+class Evaluation(Settings):
+    """Separate rollouts that score a deep agent where no exact Q* is known."""
+
+    episodes: Whole = 2  # of each kind, greedy and for the bias; 0 turns evaluation off
+    every: Count | None = None  # in records; by default, what makes about 20 evaluations
+    max_steps: Count = 27_000  # ends an episode that the time limit has not
+    pairs: Count = 1_000  # the bias is measured on this many first steps of an episode
+
+
+class Task(Settings):
+    agent: Agent  # resolved
+    env: Environment  # prepared
+    unit: Unit = "step"
+    evaluation: Evaluation = Evaluation()
+    metrics: tuple[tuple[str, Any], ...] = ()
+
+
+def make_task(
+    agent: Agent,
+    env: Environment,
+    unit: Unit,
+    evaluation: Evaluation,
+    metrics: Mapping[str, Metric],
+) -> Task:
+    """Fit a validated agent to a prepared environment."""
+    require(
+        unit == "step" or agent.learns_in_episodes,
+        f"episodes are for the tabular agents; give {type(agent).__name__} a number of steps",
+    )
+    check_shapes(agent.rule)
+    return Task(
+        agent=agent.resolve(env),
+        env=env,
+        unit=unit,
+        evaluation=evaluation,
+        metrics=tuple(metrics.items()),
+    )
