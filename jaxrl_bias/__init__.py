@@ -1,0 +1,52 @@
+"""A JAX experiment engine for estimation bias in reinforcement learning.
+
+Names load on first use, so that the command line can configure JAX before it starts.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxrl_bias import agents as agents
+    from jaxrl_bias import envs as envs
+    from jaxrl_bias import estimators as estimators
+    from jaxrl_bias import losses as losses
+    from jaxrl_bias import rules as rules
+    from jaxrl_bias import testing as testing
+    from jaxrl_bias.core.errors import UserError as UserError
+    from jaxrl_bias.engine.api import plan as plan
+    from jaxrl_bias.engine.api import run as run
+    from jaxrl_bias.engine.experiment import Experiment as Experiment
+    from jaxrl_bias.engine.policies import load_policy as load_policy
+    from jaxrl_bias.results.store import load as load
+    from jaxrl_bias.training.task import Evaluation as Evaluation
+    from jaxrl_bias.training.train import policy as policy
+    from jaxrl_bias.training.train import train as train
+
+__version__ = "0.1.0"
+
+_PACKAGES = ("agents", "envs", "estimators", "losses", "rules", "testing")
+_HOMES = {
+    "Evaluation": "training.task",
+    "Experiment": "engine.experiment",
+    "UserError": "core.errors",
+    "load": "results.store",
+    "load_policy": "engine.policies",
+    "plan": "engine.api",
+    "policy": "training.train",
+    "run": "engine.api",
+    "train": "training.train",
+}
+__all__ = [*_PACKAGES, *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

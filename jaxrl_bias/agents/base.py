@@ -103,6 +103,10 @@ class DeepAgent(Agent):
         """This step's update number `index`. A diagnostic is NaN where it does not apply."""
         raise NotImplementedError
 
+    def working_bytes(self, state: Any, env: Environment) -> int:
+        """About how much memory an update takes beside the state, given the state's shapes."""
+        raise NotImplementedError
+
     def interrupt(self, state: Any, step: Array) -> Any:
         """The episode was lost before `step`: join no later experience to it."""
         raise NotImplementedError

@@ -44,7 +44,9 @@ class Tabular(Agent):
         noise = jax.random.normal(key, shape)[..., None].repeat(self.rule.atoms, -1)
         values = self.initial_value + self.initial_std * noise
         acting = jax.vmap(jax.vmap(self.rule.act))(values)
-        return TabularState(values, jnp.zeros(shape, jnp.int32), acting, jnp.zeros(shape[0], jnp.int32))
+        return TabularState(
+            values, jnp.zeros(shape, jnp.int32), acting, jnp.zeros(shape[0], jnp.int32)
+        )
 
     def act(
         self, state: TabularState, env: Environment, observation: Array, step: Array, key: Array
@@ -80,7 +82,12 @@ class Tabular(Agent):
         return Decision(randomness.greedy(values, env.legal(observation), key))
 
     def _explore(
-        self, state: TabularState, env: Environment, observation: Array, unseen: ArrayLike, key: Array
+        self,
+        state: TabularState,
+        env: Environment,
+        observation: Array,
+        unseen: ArrayLike,
+        key: Array,
     ) -> Array:
         """An ε-greedy action, in a state that has had `unseen` visits not yet counted."""
         epsilon = _decayed(self.epsilon, state.visits[observation] + unseen, self.epsilon_power)
@@ -93,7 +100,12 @@ class Tabular(Agent):
         return state.acting[observation]
 
     def _update(
-        self, state: TabularState, env: Environment, transition: Transition, legal: Array, key: Array
+        self,
+        state: TabularState,
+        env: Environment,
+        transition: Transition,
+        legal: Array,
+        key: Array,
     ) -> TabularState:
         """Learn from a transition, bootstrapping from the best of the `legal` next actions."""
         member_key, rule_key = randomness.branch(key, 2)
@@ -101,7 +113,9 @@ class Tabular(Agent):
 
         def learnt(k: Array) -> tuple[Array, Array]:
             following = self._target(state, transition.next_observation, legal, k, rule_key)
-            target = transition.reward + jnp.where(transition.terminated, 0, env.discount * following)
+            target = transition.reward + jnp.where(
+                transition.terminated, 0, env.discount * following
+            )
             count = state.updates[*pair, k] + jnp.int32(transition.active)
             rate = _decayed(self.learning_rate, count, self.learning_rate_power)
             own = state.values[*pair, k]
@@ -163,7 +177,9 @@ class Sarsa(Tabular):
     ) -> TabularState:
         plan_key, key = randomness.branch(key, 2)
         following = transition.next_observation
-        action = self._explore(state, env, following, 1 + (following == transition.observation), plan_key)
+        action = self._explore(
+            state, env, following, 1 + (following == transition.observation), plan_key
+        )
         state = self._update(state, env, transition, jnp.arange(env.spaces.actions) == action, key)
         # A waiting run is always between episodes, and has no plan to keep.
         planned = jnp.where(transition.over | jnp.logical_not(transition.active), -1, action)

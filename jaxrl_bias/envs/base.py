@@ -41,6 +41,7 @@ class Environment(Settings):
 
     name: ClassVar[str] = ""  # of a third party's task
     is_pure = True  # False for simulators that live on the host
+    host_bytes = 0  # of such a simulator
 
     @property
     def spaces(self) -> Spaces:

@@ -131,7 +131,9 @@ class FiniteMDP(Finite):
 
     def check(self) -> None:
         if self.next_state is not None:
-            require((np.asarray(self.next_state) % 1 == 0).all(), "next_state must be whole numbers")
+            require(
+                (np.asarray(self.next_state) % 1 == 0).all(), "next_state must be whole numbers"
+            )
         super().check()
 
 

@@ -132,7 +132,9 @@ def _spaces(cls: type[Gymnax], params: Any) -> Spaces:
         return Spaces(*observations, int(actions.n))
     if isinstance(actions, spaces.Box):
         return Spaces(*observations, math.prod(actions.shape), continuous=True)
-    raise UserError(f"actions must be Discrete or a Box, but {cls.name} has {type(actions).__name__}")
+    raise UserError(
+        f"actions must be Discrete or a Box, but {cls.name} has {type(actions).__name__}"
+    )
 
 
 def _in_stable_types(state: Any, like: Any) -> Any:

@@ -51,4 +51,6 @@ def lookup(name: Any) -> tuple[type[Environment], dict[str, Any]]:
         task = name() if isinstance(name, type) else name
         wrap = pkgutil.resolve_name("jaxrl_bias.envs.gymnax_tasks:class_around")
         return wrap(task, type(task).__name__), {}
-    raise UserError(f"expected an environment's name, a finite MDP or a gymnax-style one, got {name!r}")
+    raise UserError(
+        f"expected an environment's name, a finite MDP or a gymnax-style one, got {name!r}"
+    )

@@ -10,7 +10,9 @@ from jaxrl_bias.envs.base import Environment
 E = TypeVar("E", bound=Environment)
 
 
-def with_options(base: type[E], name: str, options: Mapping[str, Any], *, traced: bool = True, **members: Any) -> type[E]:
+def with_options(
+    base: type[E], name: str, options: Mapping[str, Any], *, traced: bool = True, **members: Any
+) -> type[E]:
     """A subclass of `base` with a field for each option whose default is a number, flag or text.
 
     `members` are class attributes, and new defaults for the fields of `base`. Options that

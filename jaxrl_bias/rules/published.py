@@ -104,7 +104,9 @@ class TQC(Rule):
 
     def diagnostics(self, z: Array) -> dict[str, Array]:
         dropped = (1 - self.weights(z.size))[ranking.ranks(z.ravel())].reshape(z.shape).sum(1)
-        return {"dropped_share_by_member": dropped / dropped.sum()}  # missing where nothing is dropped
+        return {
+            "dropped_share_by_member": dropped / dropped.sum()
+        }  # missing where nothing is dropped
 
     def check(self) -> None:
         require(

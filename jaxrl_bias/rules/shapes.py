@@ -27,8 +27,12 @@ def _check_structure(structure: Any, shapes: tuple[tuple[int, ...], ...]) -> Non
     k, bias = (jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.int32, jnp.float32))
     key = jax.eval_shape(jax.random.key, 0)
 
-    def expect(method: str, wanted: str, fits: Callable[[tuple[int, ...]], bool], *args: Any) -> Any:
-        shape = getattr(_trace(rule, method, lambda r, *a: getattr(r, method)(*a), *args), "shape", None)
+    def expect(
+        method: str, wanted: str, fits: Callable[[tuple[int, ...]], bool], *args: Any
+    ) -> Any:
+        shape = getattr(
+            _trace(rule, method, lambda r, *a: getattr(r, method)(*a), *args), "shape", None
+        )
         axes = "[members, actions, atoms]" if method == "target" else "[members, atoms]"
         require(
             shape is not None and fits(shape),
@@ -43,7 +47,9 @@ def _check_structure(structure: Any, shapes: tuple[tuple[int, ...], ...]) -> Non
     expect("act", "one number", lambda shape: shape == (), z)
     expect("select", "one number", lambda shape: shape == (), z, k)
     expect("evaluate", atoms, lambda shape: len(shape) == 1, z, k, key)
-    (n,) = expect("target", atoms, lambda s: len(s) == 1 and s[0] <= max(counts), table, table, legal, k, key)
+    (n,) = expect(
+        "target", atoms, lambda s: len(s) == 1 and s[0] <= max(counts), table, table, legal, k, key
+    )
     weights = _trace(rule, "weights", lambda r: jnp.asarray(r.weights(n)))
     require(
         weights.shape == (n,),

@@ -88,7 +88,9 @@ def _roll_out(
             done=outcome.over | jnp.where(greedy, t + 1 >= limit, is_whole),
         )
         # A finished rollout idles through new episodes until the rest of the batch is done.
-        env_state, observation = env.restart(env_state, outcome.observation, outcome.over, restart_key)
+        env_state, observation = env.restart(
+            env_state, outcome.observation, outcome.over, restart_key
+        )
         return t + 1, env_state, observation, select(so_far.done, so_far, following)
 
     blank = jnp.zeros(pairs)

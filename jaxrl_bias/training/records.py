@@ -11,17 +11,15 @@ from jaxrl_bias.core.errors import require
 from jaxrl_bias.envs.finite import Solved
 from jaxrl_bias.training import evaluation
 from jaxrl_bias.training.exact import exact_metrics
-from jaxrl_bias.training.loop import MEASURING, Run, advance, current_agent
+from jaxrl_bias.training.loop import MEASURING, Run, current_agent
 from jaxrl_bias.training.task import Task
 
 Metrics = dict[str, Array]  # scalars, or vectors named `<metric>_by_<axis>`
 
 
-def advance_and_measure(
-    task: Task, run: Run, amount: ArrayLike, recorded: ArrayLike, evaluated: ArrayLike
-) -> tuple[Run, Metrics]:
-    """Train on, and measure. Unless `recorded`, the totals run on into the next record."""
-    run = advance(task, run, amount)
+@jax.jit
+def record(task: Task, run: Run, recorded: ArrayLike, evaluated: ArrayLike) -> tuple[Run, Metrics]:
+    """Measure a run. Unless `recorded`, its totals run on into the next record."""
     metrics = _measure(task, run, evaluated)
     overflowed = jnp.stack([jnp.isinf(x).any() for x in metrics.values()]).any()
     diverged = run.diverged | overflowed | ~task.agent.is_finite(run.agent)

@@ -1,9 +1,10 @@
 """`jb.train`: one run, as a pure function."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,7 +15,7 @@ from jaxrl_bias.core.validation import validated
 from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.training import loop
 from jaxrl_bias.training.loop import Run
-from jaxrl_bias.training.records import Metrics, advance_and_measure
+from jaxrl_bias.training.records import Metrics, record
 from jaxrl_bias.training.schedule import make_schedule
 from jaxrl_bias.training.task import Evaluation, Metric, Task, make_task
 
@@ -54,25 +55,36 @@ def train(
     return state, {name: curve[:count] for name, curve in curves.items()}
 
 
-def policy(agent: Agent, env: Environment, state: Run) -> Callable[..., Array]:
-    """The greedy policy of a trained run: `act(observation)`, in the task's own action units."""
+class Policy:
+    """A trained agent. Call it on an observation for the greedy action, in the task's own units."""
+
+    def __init__(self, agent: Agent, env: Environment, parameters: Any) -> None:
+        self.agent, self.env, self.parameters = agent, env, jax.device_put(parameters)
+
+    def __call__(self, observation: Any, key: Array | None = None) -> Array:
+        """`key` only breaks ties, and is needed only if they should differ between calls."""
+        key = jax.random.key(0) if key is None else key
+        return _act(self.agent, self.env, self.parameters, jnp.asarray(observation), key)
+
+
+def policy(agent: Agent, env: Environment, state: Run) -> Policy:
+    """The greedy policy of a state that `train` returned."""
     prepared = validated(env).prepare()
     resolved = validated(agent).resolve(prepared)
-    return greedy_policy(resolved, prepared, resolved.parameters(state.agent))
+    return Policy(resolved, prepared, resolved.parameters(state.agent))
 
 
-def greedy_policy(agent: Agent, env: Environment, parameters: Any) -> Callable[..., Array]:
-    @jax.jit
-    def act(parameters: Any, observation: Array, key: Array) -> Array:
-        return env.native_action(agent.policy(parameters, env, observation, True, key).action)
-
-    parameters = jax.device_put(parameters)
-    return lambda observation, key=None: act(
-        parameters, observation, jax.random.key(0) if key is None else key
-    )
+@jax.jit
+def _act(agent: Agent, env: Environment, parameters: Any, observation: Array, key: Array) -> Array:
+    return env.native_action(agent.policy(parameters, env, observation, True, key).action)
 
 
 @jax.jit
 def _train(task: Task, key: Array, run: Run | None, legs: Any) -> tuple[Run, Metrics]:
     run = loop.start(task, key) if run is None else run
-    return jax.lax.scan(lambda run, leg: advance_and_measure(task, run, *leg), run, legs)
+
+    def leg(run: Run, orders: Any) -> tuple[Run, Metrics]:
+        amount, recorded, evaluated = orders
+        return record(task, loop.advance(task, run, amount), recorded, evaluated)
+
+    return jax.lax.scan(leg, run, legs)

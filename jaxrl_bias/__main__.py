@@ -1,0 +1,3 @@
+from jaxrl_bias.cli import main
+
+main()

@@ -1,0 +1,56 @@
+"""Process-wide settings that only the command line may make, before JAX starts."""
+
+import logging
+import os
+import signal
+import sys
+
+import platformdirs
+
+
+def start_logging() -> None:
+    log = logging.getLogger("jaxrl_bias")
+    log.addHandler(logging.StreamHandler(sys.stderr))
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def start_jax(distributed: bool = False) -> None:
+    """One CPU device for each core, and a compilation cache. The environment has the last word."""
+    defaults = {
+        "JAX_COMPILATION_CACHE_DIR": str(platformdirs.user_cache_path("jaxrl_bias") / "xla"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    if "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+        defaults["JAX_NUM_CPU_DEVICES"] = str(cores or 1)
+    os.environ.update(defaults | dict(os.environ))
+    # Python would hold Ctrl-C back until a compilation ends. Writes are atomic, so dying is safe;
+    # while it trains, the engine takes the signal and saves first.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if distributed:
+        _join_hosts()
+
+
+def _join_hosts() -> None:
+    import jax
+
+    from jaxrl_bias.core.errors import UserError
+
+    by_hand = {
+        argument: int(os.environ[name])
+        for argument, name in (
+            ("num_processes", "JAX_NUM_PROCESSES"),
+            ("process_id", "JAX_PROCESS_ID"),
+        )
+        if name in os.environ
+    }
+    try:
+        jax.distributed.initialize(
+            **by_hand, cluster_detection_method="deactivate" if by_hand else None
+        )  # type: ignore[arg-type]
+    except ValueError as error:
+        raise UserError(
+            f"--distributed: {error} Run under SLURM, or set JAX_COORDINATOR_ADDRESS, "
+            "JAX_NUM_PROCESSES and JAX_PROCESS_ID."
+        ) from error

@@ -1,0 +1,1 @@
+"""From an experiment file to results: grid, plan, compiled program, waves, checkpoints."""

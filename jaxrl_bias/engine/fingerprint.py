@@ -1,0 +1,79 @@
+"""A hash of everything that decides a configuration's runs, by which stored work is reused."""
+
+import functools
+import hashlib
+import json
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import jaxrl_bias
+from jaxrl_bias.engine import user_code
+from jaxrl_bias.engine.grid import Configuration
+from jaxrl_bias.engine.groups import Group
+from jaxrl_bias.engine.tables import storable, table_of
+from jaxrl_bias.training import loop, records
+from jaxrl_bias.training.task import Task
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "gymnax", "gymnasium", "numpy")
+_DECIDING_PACKAGES = ("core", "rules", "losses.py", "envs", "agents", "training")
+
+
+@functools.cache
+def library_versions() -> dict[str, str]:
+    return {"jaxrl_bias": jaxrl_bias.__version__} | {n: metadata.version(n) for n in _LIBRARIES}
+
+
+def settings_of(configuration: Configuration) -> dict[str, Any]:
+    """Every setting, defaults included."""
+    task = configuration.task
+    tables = {"agent": task.agent, "env": configuration.env, "evaluation": task.evaluation}
+    described = {name: table_of(value, with_defaults=True) for name, value in tables.items()}
+    return storable(described | {"metrics": dict(task.metrics)})
+
+
+def fingerprint(configuration: Configuration, group: Group, keeps_parameters: bool) -> str:
+    settings = settings_of(configuration)
+    deciding: list[Any] = [settings, configuration.schedule, keeps_parameters]
+    deciding += [library_versions(), _own_source()]
+    if not configuration.task.env.is_pure:
+        deciding.append(metadata.version("envpool"))
+    if any(
+        user_code.is_reference(value) for table in settings.values() for value in table.values()
+    ):
+        # What the user's code computes, with whatever helpers, constants and data it reads.
+        tables = [
+            leaf.tobytes()
+            for leaf in jax.tree.leaves(configuration.task.env)
+            if hasattr(leaf, "tobytes")
+        ]
+        deciding += [_traced_code(group), digest(*tables)]
+    return digest(json.dumps(deciding, sort_keys=True).encode())
+
+
+def digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:24]
+
+
+@functools.cache
+def _own_source() -> str:
+    """Our version number does not change between releases, but a checkout's code does."""
+    root = Path(jaxrl_bias.__file__).parent
+    files = [
+        file
+        for file in sorted(root.rglob("*.py"))
+        if file.relative_to(root).parts[0] in _DECIDING_PACKAGES
+    ]
+    return digest(*(file.read_text(encoding="utf-8").encode() for file in files))
+
+
+@functools.lru_cache(maxsize=64)
+def _traced_code(group: Group) -> str:
+    def run(task: Task, seed: int) -> Any:
+        trained = loop.advance(task, loop.start(task, jax.random.key(seed)), seed)
+        return records.record(task, trained, True, seed > 0)
+
+    lowered = jax.jit(run).trace(group.first.task, 0).lower(lowering_platforms=("cpu",))
+    return digest(lowered.as_text().encode())

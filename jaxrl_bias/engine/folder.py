@@ -1,0 +1,71 @@
+"""Taking over a results folder: reuse what still holds, and set aside what would be lost."""
+
+import logging
+import shutil
+from pathlib import Path
+
+import xarray as xr
+
+from jaxrl_bias.core.errors import UserError
+from jaxrl_bias.engine import machine
+from jaxrl_bias.engine.checkpoint import Checkpoint
+from jaxrl_bias.engine.sweep import Sweep
+from jaxrl_bias.results import store
+from jaxrl_bias.results.dataset import to_results
+
+log = logging.getLogger("jaxrl_bias")
+
+
+def adopt(sweep: Sweep, folder: Path, overwrite: bool) -> bool:
+    """Give `sweep` the stored work that it can use. Returns whether it loses nothing of the folder."""
+    finished = _read(Checkpoint(folder, sweep.identity).finished)
+    published = _read(folder / store.RESULTS)
+    if finished is not None and finished.attrs["identity"] == sweep.identity:
+        sweep.reuse(to_results(finished))
+        return True
+    if overwrite:
+        return False
+    is_complete = published is not None and published.attrs["complete"]
+    source = published if finished is None and is_complete else finished
+    keeps_all = source is not None and sweep.reuse(to_results(source))
+    is_same = published is not None and published.attrs.get("identity") == sweep.identity
+    return is_same or (keeps_all and source is published) or not store.occupied(folder)
+
+
+def make_way(folder: Path, overwrite: bool) -> Path | None:
+    """Clear what a run would replace. Returns where it was moved to, if anywhere."""
+    if not store.occupied(folder):
+        return None
+    if overwrite and (folder / store.RESULTS).exists():
+        # The last results stay until new ones replace them.
+        for name in (store.FIGURES, store.PARAMETERS, store.CHECKPOINT):
+            shutil.rmtree(folder / name, ignore_errors=True)
+        return None
+    place = store.set_aside(folder)
+    log.warning("Earlier results were moved to %s", place)
+    return place
+
+
+def take_over(sweep: Sweep, folder: Path, loses_nothing: bool, overwrite: bool) -> None:
+    """Make the folder this sweep's, after `adopt`."""
+    machine.gather(0)  # every host has read what the leader is about to move
+    if machine.is_leader():
+        place = None if loses_nothing else make_way(folder, overwrite)
+        reused = [result for result in sweep.results if result.finished]
+        for result in reused if place else []:
+            own = Path(store.PARAMETERS, result.label.fingerprint)
+            if (place / own).exists():
+                shutil.copytree(place / own, folder / own, dirs_exist_ok=True)
+        if reused:
+            log.info("Reusing %s finished runs", f"{sum(len(r.finished) for r in reused):,}")
+        if reused and sweep.work_left():  # results.nc is about to hold unfinished runs
+            Checkpoint(folder, sweep.identity).save_finished(sweep.dataset(folder))
+    machine.gather(0)
+
+
+def _read(path: Path) -> xr.Dataset | None:
+    try:
+        dataset = store.load(path)
+    except UserError:
+        return None
+    return dataset if dataset.attrs["kind"] == "agents" else None

@@ -1,0 +1,67 @@
+"""Wall-clock matters of a running sweep: the length of a stretch, chores, and signals."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+STRETCH_SECONDS = 1.0  # between chances to show progress and to answer a signal
+_GROWTH = 8
+_CHORE_SHARE = 0.02
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the sweep, and its state is saved."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__("stopped and saved; the same command resumes")
+        self.signal = number
+
+
+def next_stretch(asked: int, done: int, seconds: float) -> int:
+    """The ticks to ask for next, after `done` of those `asked` took `seconds`."""
+    fitting = int(done * STRETCH_SECONDS / max(seconds, 1e-9))
+    return max(1, min(fitting, max(asked, _GROWTH * done)))
+
+
+class Chore:
+    """A job done now and then: at a `period`, or else as often as keeps it cheap."""
+
+    def __init__(self, shortest: float, period: float | None = None) -> None:
+        self._shortest, self._period = shortest, period
+        self._due = time.monotonic() + (shortest if period is None else period)
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    @contextmanager
+    def doing(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        now = time.monotonic()
+        affordable = max(self._shortest, (now - began) / _CHORE_SHARE)
+        self._due = now + (affordable if self._period is None else self._period)
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Collect SIGTERM and Ctrl-C in a list. A second Ctrl-C has its usual effect at once."""
+    received: list[int] = []
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    previous = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers}
+
+    def note(number: int, frame: FrameType | None) -> None:
+        received.append(number)
+        if number == signal.SIGINT:
+            signal.signal(number, previous[signal.SIGINT])
+
+    for number in numbers:
+        signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,133 @@
+"""The plan of a sweep: what is kept, and what runs together on which devices."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+
+from jaxrl_bias.agents.base import DeepAgent
+from jaxrl_bias.core.errors import require
+from jaxrl_bias.engine import layout, machine
+from jaxrl_bias.engine.grid import Grid
+from jaxrl_bias.engine.groups import Group, bytes_of
+from jaxrl_bias.engine.layout import Demand, Shape
+from jaxrl_bias.results.seeds import Seeds
+
+LEGS_PER_CALL = 128  # records that one call of the program may cross
+MAX_STATISTICS_BYTES = 2 * 10**9
+MAX_RUNS = 10**11
+
+# A CPU is fastest when the runs in hand stay in its cache.
+_CPU_CACHE_BYTES = 2**21
+_CPU_TABULAR_RUNS = (32, 1024)
+_CPU_DEEP_RUNS = 16
+_ACCELERATOR_RUNS = 2**20
+
+
+class Layout(NamedTuple):
+    """One compiled program."""
+
+    groups: list[int]
+    shapes: list[Shape]  # on each device
+    devices: int
+
+
+def kept_seeds(grid: Grid, groups: Sequence[Group]) -> Seeds:
+    """The first seeds, as many as have room for their own curves. Refuses an absurd grid."""
+    count = len(grid.configurations)
+    runs = count * len(grid.seeds)
+    require(
+        runs <= MAX_RUNS,
+        f"{count:,} configurations x {len(grid.seeds):,} seeds is {runs:,} runs, and the limit is "
+        f"{MAX_RUNS:,}; lower seeds",
+    )
+    cells = count * len({time for group in groups for time in group.schedule.times})
+    columns = {name: math.prod(shape) for group in groups for name, shape in group.metrics.items()}
+    statistics = 32 * cells * sum(columns.values())
+    require(
+        statistics <= MAX_STATISTICS_BYTES,
+        f"the statistics alone would take {size_text(statistics)}, and the limit is "
+        f"{size_text(MAX_STATISTICS_BYTES)}; lower records, or sweep fewer values",
+    )
+    per_seed = 4 * cells * len({name for group in groups for name in group.scalars})
+    return grid.seeds.first(int(grid.options.curves_megabytes * 1e6 // per_seed))
+
+
+def demand_of(group: Group, remaining: Sequence[Seeds]) -> Demand:
+    task, state = group.first.task, bytes_of(group.run)
+    curves = 2 * 4 * legs_per_call(group) * len(group.scalars)
+    if isinstance(task.agent, DeepAgent):
+        run_bytes = (
+            state + task.agent.working_bytes(group.run.agent, task.env) + task.env.host_bytes
+        )
+        most = _CPU_DEEP_RUNS
+    else:
+        run_bytes = 3 * state  # measuring takes a table or two more
+        low, high = _CPU_TABULAR_RUNS
+        most = min(max(_CPU_CACHE_BYTES // state, low), high)
+    return Demand(
+        seeds=[len(remaining[index]) for index in group.indices],
+        run_bytes=run_bytes + curves,
+        block_bytes=bytes_of(group.tasks) // len(group.indices)
+        + 40 * legs_per_call(group) * group.columns,
+        most_runs=most if machine.on_cpu() else _ACCELERATOR_RUNS,
+    )
+
+
+def legs_per_call(group: Group) -> int:
+    return min(len(group.schedule.times), LEGS_PER_CALL) + 1
+
+
+def memory_for(grid: Grid) -> int:
+    given = grid.options.memory_gigabytes
+    return int(given * 1e9) if given else machine.usable_memory()
+
+
+def make_layouts(groups: Sequence[Group], remaining: Sequence[Seeds], memory: int) -> list[Layout]:
+    """Lay out the `remaining` seeds of each configuration within `memory` bytes."""
+    demands = {i: demand_of(group, remaining) for i, group in enumerate(groups)}
+    demands = {i: demand for i, demand in demands.items() if any(demand.seeds)}
+    if not demands:
+        return []
+    # CPU devices share their host's memory; and the least that a host can use is one device.
+    for i, demand in demands.items():
+        _require_room(groups[i], layout.least_bytes(demand) * _sharers(_fewest_devices()), memory)
+    largest = max(map(layout.least_bytes, demands.values()))
+    devices = max(
+        _fewest_devices(), min(jax.device_count(), max(sum(d.seeds) for d in demands.values()))
+    )
+    while largest * _sharers(devices) > memory:
+        devices -= 1
+    memory //= _sharers(devices)
+    indices = list(demands)
+    programs = [[indices[i] for i in part] for part in layout.pack(list(demands.values()), memory)]
+    return [
+        Layout(part, layout.fit([demands[i] for i in part], devices, memory), devices)
+        for part in programs
+    ]
+
+
+def size_text(size: float) -> str:
+    power = min(int(math.log10(max(size, 1))) // 3, 5)
+    return f"{size / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"
+
+
+def _fewest_devices() -> int:
+    """Every host of a distributed run must take part."""
+    return jax.device_count() if jax.process_count() > 1 else 1
+
+
+def _sharers(devices: int) -> int:
+    return min(devices, jax.local_device_count()) if machine.on_cpu() else 1
+
+
+def _require_room(group: Group, needed: int, memory: int) -> None:
+    agent = group.first.task.agent
+    sizes = ["replay_capacity", "batch_size"] if isinstance(agent, DeepAgent) else []
+    advice = ", ".join([*(name for name in sizes if hasattr(agent, name)), "members", "atoms"])
+    require(
+        needed <= memory,
+        f"one run of {group.name} needs {size_text(needed)}, and {size_text(memory)} is available; "
+        f"lower one of {advice}, or raise memory_gigabytes",
+    )

@@ -1,0 +1,132 @@
+"""A checked experiment, with the results that it has so far."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from jaxrl_bias.core.errors import located, require
+from jaxrl_bias.engine import machine, planning
+from jaxrl_bias.engine.experiment import Experiment
+from jaxrl_bias.engine.fingerprint import digest, fingerprint, library_versions, settings_of
+from jaxrl_bias.engine.grid import Configuration, expand
+from jaxrl_bias.engine.groups import Group, make_groups
+from jaxrl_bias.envs.finite import Solved
+from jaxrl_bias.results.dataset import RESERVED, STATISTICS, TABLE, to_dataset
+from jaxrl_bias.results.moments import Moments
+from jaxrl_bias.results.result import Label, Result
+from jaxrl_bias.results.seeds import Seeds
+
+
+class Sweep:
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment = experiment
+        self.grid = grid = expand(experiment)
+        self.groups = make_groups(grid.configurations)
+        with located(experiment.origin):
+            self.kept = planning.kept_seeds(grid, self.groups)
+            self._columns = _column_names(grid.configurations, self.groups)
+        group_of = {index: group for group in self.groups for index in group.indices}
+        self.results = [self._blank(c, group_of[i]) for i, c in enumerate(grid.configurations)]
+        prints = [result.label.fingerprint for result in self.results]
+        self.identity = digest(json.dumps([prints, str(grid.seeds), str(self.kept)]).encode())
+
+    def remaining(self) -> list[Seeds]:
+        return [self.grid.seeds - result.finished for result in self.results]
+
+    def work_left(self) -> int:
+        """Steps or episodes, summed over runs."""
+        lengths = (configuration.schedule.length for configuration in self.grid.configurations)
+        return sum(len(seeds) * n for seeds, n in zip(self.remaining(), lengths, strict=True))
+
+    @property
+    def unit(self) -> str:
+        return self.groups[0].schedule.unit
+
+    def lay_out(self, memory: int | None = None) -> list[planning.Layout]:
+        memory = memory or planning.memory_for(self.grid)
+        with located(self.experiment.origin):
+            return planning.make_layouts(self.groups, self.remaining(), memory)
+
+    def reuse(self, stored: Sequence[Result]) -> bool:
+        """Take over the stored results that still hold. Returns whether nothing of them is lost."""
+        usable = {
+            old.label.fingerprint: old
+            for old in stored
+            if not old.finished - self.grid.seeds and not (old.finished & self.kept) - old.kept
+        }
+        for result in self.results:
+            if old := usable.get(result.label.fingerprint):
+                result.absorb(old)
+        taken = usable.keys() & {result.label.fingerprint for result in self.results}
+        return all(
+            old.label.fingerprint in taken and not (old.finished & old.kept) - self.kept
+            for old in stored
+        )
+
+    def dataset(self, folder: Path, results: Sequence[Result] | None = None) -> xr.Dataset:
+        attrs = provenance(self.experiment, folder) | {
+            "seeds": str(self.grid.seeds),
+            "complete": int(not self.work_left()),
+            "identity": self.identity,
+        }
+        swept = {column: owner for (owner, _), column in self._columns.items()}
+        return to_dataset(results or self.results, self.unit, swept, attrs)
+
+    def _blank(self, configuration: Configuration, group: Group) -> Result:
+        label = Label(
+            configuration.label,
+            configuration.env_name,
+            {self._columns[axis]: value for axis, value in configuration.swept.items()},
+            json.dumps(settings_of(configuration)),
+            fingerprint(configuration, group, self.grid.options.keep_parameters),
+        )
+        times = np.array(configuration.schedule.times)
+        moments = {
+            name: Moments.empty((len(times), *shape)) for name, shape in group.metrics.items()
+        }
+        return Result(label, times, self.kept, moments, truth=_truth(configuration, group))
+
+
+def provenance(experiment: Experiment, folder: Path) -> dict[str, Any]:
+    """The attributes that say where a dataset came from."""
+    return {
+        "name": experiment.name,
+        "kind": experiment.kind,
+        "description": str(experiment.document.get("description", "")),
+        "experiment": experiment.to_toml(folder),
+        "versions": json.dumps(library_versions()),
+        "device": machine.describe(),
+    }
+
+
+def _truth(configuration: Configuration, group: Group) -> dict[str, np.ndarray]:
+    env = configuration.task.env
+    if not isinstance(env, Solved):
+        return {}
+    q, v, reachable = (np.asarray(x) for x in (env.truth.q, env.truth.v, env.truth.reachable))
+    truth = {"v_star": np.asarray(env.tables.start, np.float64) @ v}
+    if group.shows_table:
+        truth["q_star"] = np.where(np.asarray(env.tables.legal) & reachable[:, None], q, np.nan)
+    return truth
+
+
+def _column_names(
+    configurations: Sequence[Configuration], groups: Sequence[Group]
+) -> dict[tuple[str, str], str]:
+    """A swept setting goes by its own name, or by `env.<name>` or `agent.<name>` if that is taken."""
+    metrics = {name for group in groups for name in group.metrics}
+    taken = RESERVED | {f"{name}_{part}" for name in (*metrics, TABLE) for part in STATISTICS}
+    clashes = ", ".join(metrics & (taken | {TABLE}))
+    require(not clashes, f"metrics: the name {clashes} is taken")
+    axes = dict.fromkeys(axis for configuration in configurations for axis in configuration.swept)
+    names = [name for _, name in axes]
+    return {
+        (owner, name): f"{owner}.{name}"
+        if name in taken | metrics or names.count(name) > 1
+        else name
+        for owner, name in axes
+    }

@@ -1,0 +1,80 @@
+"""Layers of tables, in which `sweep.` makes an axis and later layers win."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl_bias.core.errors import located, require
+from jaxrl_bias.engine.tables import Table, storable
+
+MAX_CONFIGURATIONS = 100_000
+
+
+class Entry(NamedTuple):
+    key: str  # as it was written
+    values: list[Any]  # one, unless swept
+    swept: bool
+    table: str  # where it was written
+
+
+Entries = dict[str, Entry]  # by lower-case key
+
+
+def require_table(value: Any) -> Table:
+    require(isinstance(value, dict), f"expected a table, got {value!r}")
+    return value
+
+
+def entries_of(table: Any, where: str) -> Entries:
+    entries: Entries = {}
+
+    def add(key: str, values: list[Any], swept: bool) -> None:
+        require(key.casefold() not in entries, f"{key} is given twice, or both set and swept")
+        entries[key.casefold()] = Entry(key, values, swept, where)
+
+    with located(where):
+        for key, value in require_table(table).items():
+            if key.casefold() != "sweep":
+                add(key, [value], swept=False)
+                continue
+            require(isinstance(value, dict), "write a sweep as sweep.<setting> = [...]")
+            for name, axis in value.items():
+                with located(f"sweep.{name}"):
+                    add(name, _axis(axis), swept=True)
+    return entries
+
+
+def points(entries: Entries) -> Iterator[Entries]:
+    """Each combination of the swept values, as entries of one value."""
+    require_size(math.prod(len(entry.values) for entry in entries.values()))
+    for values in itertools.product(*(entry.values for entry in entries.values())):
+        chosen = zip(entries.items(), values, strict=True)
+        yield {key: entry._replace(values=[value]) for (key, entry), value in chosen}
+
+
+def partition(entries: Entries, keys: Iterable[str]) -> tuple[Entries, Entries]:
+    """The entries with these keys, and the rest."""
+    wanted = {key.casefold() for key in keys}
+    inside = {key: entry for key, entry in entries.items() if key in wanted}
+    return inside, {key: entry for key, entry in entries.items() if key not in inside}
+
+
+def require_size(configurations: int) -> None:
+    require(
+        configurations <= MAX_CONFIGURATIONS,
+        f"the sweeps make {configurations:,} configurations or more, and the limit is "
+        f"{MAX_CONFIGURATIONS:,}; sweep fewer values",
+    )
+
+
+def _axis(values: Any) -> list[Any]:
+    values = values.tolist() if isinstance(values, np.ndarray) else values
+    require(isinstance(values, list | tuple | range), f"expected a list of values, got {values!r}")
+    require(len(values), "the sweep is empty")
+    require_size(len(values))
+    spellings = {repr(float(v) if type(v) is int else storable(v)) for v in values}
+    require(len(spellings) == len(values), "the sweep holds a value twice")
+    return list(values)

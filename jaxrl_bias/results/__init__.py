@@ -1,0 +1,1 @@
+"""The dataset, its files, statistics, figures and the report."""

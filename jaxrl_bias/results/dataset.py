@@ -1,0 +1,193 @@
+"""Results as an xarray dataset, and back. docs/results.md describes the format."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from jaxrl_bias.core.errors import match_name, require
+from jaxrl_bias.results.moments import Moments
+from jaxrl_bias.results.result import Label, Result
+from jaxrl_bias.results.seeds import Seeds
+
+FORMAT_VERSION = 1
+TABLE = "q"
+TABLE_AXES = ("state", "action")
+STATISTICS = ("mean", "sem", "count", "squares")
+# The names that the dataset and summary.csv use themselves, which a swept setting may not take.
+RESERVED = frozenset({
+    "agent", "env", "config", "seed", "seeds", "step", "episode", "metric", "mean", "sem", "start",
+    "member", "settings", "fingerprint", "finished_seeds", "restarts", "recorded", "v_star", "q_star",
+    *TABLE_AXES,
+})  # fmt: skip
+
+
+def time_axis(dataset: xr.Dataset) -> str:
+    return str(dataset.attrs["unit"])
+
+
+def metric_names(dataset: xr.Dataset) -> list[str]:
+    """Every metric, those named `<metric>_by_<axis>` included."""
+    return list(json.loads(dataset.attrs["metrics"]))
+
+
+def swept_names(dataset: xr.Dataset, owner: str | None = None) -> list[str]:
+    """The swept settings, or only those whose `owner` is "env" or "agent"."""
+    return [name for name, of in json.loads(dataset.attrs["swept"]).items() if owner in (None, of)]
+
+
+def select_configuration(dataset: xr.Dataset, which: Mapping[str, Any]) -> int:
+    """The one configuration with these values of `agent`, `env` and swept settings."""
+    names = ["agent", "env", *swept_names(dataset)]
+    matches = np.ones(dataset.sizes["config"], bool)
+    for key, value in which.items():
+        matches &= dataset[match_name(key, names, "setting")].values == _coordinate([value])[0]
+    require(
+        matches.sum() == 1,
+        f"{matches.sum()} configurations match {dict(which)}; pick one by {', '.join(names)}",
+    )
+    return int(matches.argmax())
+
+
+def to_dataset(
+    results: Sequence[Result], unit: str, swept: Mapping[str, str], attrs: Mapping[str, Any]
+) -> xr.Dataset:
+    """`swept` gives each swept setting's owner. What a configuration lacks is NaN."""
+    times = np.unique(np.concatenate([result.times for result in results]))
+    columns = [np.searchsorted(times, result.times) for result in results]
+    kept = results[0].kept
+    metrics = list(dict.fromkeys(name for result in results for name in result.moments))
+    variables: dict[str, Any] = {}
+    for name in metrics:
+        moments = [result.moments.get(name) for result in results]
+        vector = any(m is not None and m.size.ndim > 1 for m in moments)
+        axes = (unit, name.rpartition("_by_")[2]) if vector else (unit,)
+        variables |= _statistics(name, axes, moments, columns, len(times))
+        if not vector:
+            curves = np.full((len(results), len(kept), len(times)), np.nan, np.float32)
+            for stacked, result, column in zip(curves, results, columns, strict=True):
+                stacked[:, column] = result.curves.get(name, np.nan)
+            variables[name] = ("config", "seed", unit), curves
+    if any(result.table for result in results):
+        variables |= _statistics(TABLE, TABLE_AXES, [result.table for result in results])
+    for name, axes in (("v_star", ()), ("q_star", TABLE_AXES)):
+        truths = [result.truth.get(name) for result in results]
+        if any(truth is not None for truth in truths):
+            variables[name] = ("config", *axes), _stack(truths)
+    variables["recorded"] = ("config", unit), np.stack([np.isin(times, r.times) for r in results])
+
+    labels = [result.label for result in results]
+    about = {
+        "agent": [label.agent for label in labels],
+        "env": [label.env for label in labels],
+        **{name: _coordinate([label.swept.get(name) for label in labels]) for name in swept},
+        "settings": [label.settings for label in labels],
+        "fingerprint": [label.fingerprint for label in labels],
+        "finished_seeds": [str(result.finished) for result in results],
+        "restarts": [result.restarts for result in results],
+    }
+    coords = {"config": np.arange(len(results)), "seed": kept.array(), unit: times}
+    header = {
+        "format_version": FORMAT_VERSION,
+        "unit": unit,
+        "metrics": json.dumps(metrics),
+        "swept": json.dumps(dict(swept)),
+        "kept_seeds": str(kept),
+    }
+    coords |= {name: ("config", values) for name, values in about.items()}
+    return xr.Dataset(variables, coords, header | dict(attrs))
+
+
+def to_results(dataset: xr.Dataset) -> list[Result]:
+    """The inverse of `to_dataset`."""
+    arrays = {str(name): variable.values for name, variable in dataset.variables.items()}
+    kept = _seeds(dataset.attrs["kept_seeds"])
+    metrics, swept = metric_names(dataset), swept_names(dataset)
+    results = []
+    for i, recorded in enumerate(arrays["recorded"]):
+        values = {name: arrays[name][i] for name in swept}
+        label = Label(
+            *(str(arrays[name][i]) for name in ("agent", "env")),
+            {name: value for name, value in values.items() if not pd.isna(value) and value != ""},
+            *(str(arrays[name][i]) for name in ("settings", "fingerprint")),
+        )
+        result = Result(label, arrays[time_axis(dataset)][recorded], kept)
+        for name in metrics:
+            if moments := _own_moments(arrays, name, (i, recorded)):
+                result.moments[name] = moments
+                if name in arrays:
+                    result.curves[name] = arrays[name][i][:, recorded]
+        result.table = _own_moments(arrays, TABLE, i)
+        truths = {name: arrays[name][i] for name in ("v_star", "q_star") if name in arrays}
+        result.truth = {name: x for name, x in truths.items() if not np.isnan(x).all()}
+        result.finished = _seeds(arrays["finished_seeds"][i])
+        result.restarts = int(arrays["restarts"][i])
+        results.append(result)
+    return results
+
+
+def _statistics(
+    name: str,
+    axes: tuple[str, ...],
+    moments: Sequence[Moments | None],
+    columns: Sequence[np.ndarray] | None = None,
+    length: int = 0,
+) -> dict[str, Any]:
+    parts = {
+        "mean": Moments.shown_mean,
+        "sem": Moments.sem,
+        "count": lambda m: m.size,
+        "squares": lambda m: m.squares,
+    }
+    variables = {}
+    for statistic, part in parts.items():
+        stacked = _stack([m and part(m) for m in moments], columns, length)
+        if statistic == "count":
+            stacked = np.nan_to_num(stacked).astype(np.int64)
+        variables[f"{name}_{statistic}"] = ("config", *axes), stacked
+    return variables
+
+
+def _stack(
+    arrays: Sequence[np.ndarray | None],
+    columns: Sequence[np.ndarray] | None = None,
+    length: int = 0,
+) -> np.ndarray:
+    """Arrays of unequal shapes, padded with NaN; `columns` place them along the first axis."""
+    shape = np.max([np.shape(array) for array in arrays if array is not None], axis=0).astype(int)
+    stacked = np.full((len(arrays), *(shape if columns is None else (length, *shape[1:]))), np.nan)
+    for i, array in enumerate(arrays):
+        if array is not None:
+            place: list[Any] = [slice(size) for size in np.shape(array)]
+            stacked[i, *(place if columns is None else [columns[i], *place[1:]])] = array
+    return stacked
+
+
+def _own_moments(arrays: Mapping[str, np.ndarray], name: str, index: Any) -> Moments | None:
+    """One configuration's moments without their padding, which is where `squares` is NaN."""
+    if f"{name}_squares" not in arrays:
+        return None
+    count, mean, squares = (
+        arrays[f"{name}_{part}"][index] for part in ("count", "mean", "squares")
+    )
+    own = np.argwhere(~np.isnan(squares))
+    if not len(own):
+        return None
+    corner = tuple(slice(last + 1) for last in own[-1])
+    return Moments(count.astype(np.float64), np.nan_to_num(mean), squares).at(corner)
+
+
+def _coordinate(values: list[Any]) -> np.ndarray:
+    """Numbers stay numbers, with NaN where a setting does not apply. All else becomes text."""
+    given = [value for value in values if value is not None]
+    if all(isinstance(v, int | float | np.number) and not isinstance(v, bool) for v in given):
+        return np.array([np.nan if value is None else value for value in values])
+    texts = ("" if v is None else v if isinstance(v, str) else json.dumps(v) for v in values)
+    return np.array(list(texts))
+
+
+def _seeds(text: str) -> Seeds:
+    return Seeds.parse(text) if text else Seeds()

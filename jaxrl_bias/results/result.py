@@ -1,0 +1,64 @@
+"""What is known of one configuration, in the form that can be added to."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from jaxrl_bias.results.moments import Moments
+from jaxrl_bias.results.seeds import Seeds
+
+
+@dataclass(frozen=True)
+class Label:
+    """How a configuration is named and recognised."""
+
+    agent: str
+    env: str
+    swept: dict[str, Any]  # by column name
+    settings: str = "{}"  # JSON: every setting, defaults included
+    fingerprint: str = ""  # equal only if everything that decides a run is
+
+
+@dataclass
+class Result:
+    label: Label
+    times: np.ndarray
+    kept: Seeds  # the seeds whose own curves are kept
+    moments: dict[str, Moments] = field(default_factory=dict)  # [records, ...], over all seeds
+    curves: dict[str, np.ndarray] = field(default_factory=dict)  # [kept, records], scalar metrics
+    table: Moments | None = None  # the last acting values [states, actions] of a small MDP
+    truth: dict[str, np.ndarray] = field(default_factory=dict)  # v_star, q_star
+    finished: Seeds = field(default_factory=Seeds)
+    restarts: int = 0  # runs whose episode was cut short by resuming without their simulator
+
+    def add_moments(self, moments: dict[str, Moments], table: Moments | None) -> None:
+        for name, more in moments.items():
+            self.moments[name] = self.moments[name].merge(more) if name in self.moments else more
+        if table is not None:
+            self.table = table if self.table is None else self.table.merge(table)
+
+    def add_curves(self, seeds: np.ndarray, curves: dict[str, np.ndarray]) -> None:
+        """Keep those of the rows [seeds, records] that belong to kept seeds."""
+        _, rows, given = np.intersect1d(self.kept.array(), seeds, True, return_indices=True)
+        for name, curve in curves.items():
+            if name not in self.curves:
+                self.curves[name] = np.full((len(self.kept), len(self.times)), np.nan, np.float32)
+            self.curves[name][rows] = curve[given]
+
+    def absorb(self, other: "Result") -> None:
+        """Add the seeds of another result of the same configuration."""
+        self.add_moments(other.moments, other.table)
+        own = other.kept & other.finished
+        rows = np.searchsorted(other.kept.array(), own.array())
+        self.add_curves(own.array(), {name: curve[rows] for name, curve in other.curves.items()})
+        self.finished |= other.finished
+        self.restarts += other.restarts
+
+    def blank(self, kept: Seeds) -> "Result":
+        """A result of the same configuration that holds no seed yet."""
+        return Result(self.label, self.times, kept, truth=self.truth)
+
+    def copy(self) -> "Result":
+        curves = {name: curve.copy() for name, curve in self.curves.items()}
+        return replace(self, moments=dict(self.moments), curves=curves)

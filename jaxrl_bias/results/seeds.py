@@ -1,0 +1,77 @@
+"""Sets of seeds, held as ranges so that a billion cost no more than ten."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxrl_bias.core.errors import UserError, require
+
+MAX_SEED = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Seeds:
+    ranges: tuple[range, ...] = ()  # ascending, with gaps between them
+
+    @classmethod
+    def of(cls, ranges: Iterable[range]) -> "Seeds":
+        joined: list[range] = []
+        for part in sorted(filter(None, ranges), key=lambda part: part.start):
+            if joined and part.start <= joined[-1].stop:
+                joined[-1] = range(joined[-1].start, max(joined[-1].stop, part.stop))
+            else:
+                joined.append(part)
+        return cls(tuple(joined))
+
+    @classmethod
+    def parse(cls, given: Any) -> "Seeds":
+        """From a count, "A:B", or several such ranges with commas between them."""
+        ranges = []
+        for part in str(given).split(","):
+            try:
+                bounds = [
+                    float(bound) for bound in re.fullmatch(r"(?:(.+):)?(.+)", part).groups("0")
+                ]  # type: ignore[union-attr]
+            except (AttributeError, ValueError):
+                raise UserError(f'expected a count or a range "A:B", got {given!r}') from None
+            first, stop = bounds
+            require(":" in part or part == str(given), f'expected a count or "A:B", got {given!r}')
+            require(first % 1 == stop % 1 == 0, f"expected whole numbers, got {given!r}")
+            require(0 <= first < stop, f"{given!r} holds no seed; a range A:B needs 0 <= A < B")
+            require(stop <= MAX_SEED + 1, f"seeds go up to {MAX_SEED:,}, got {given!r}")
+            ranges.append(range(int(first), int(stop)))
+        return cls.of(ranges)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.ranges))
+
+    def __str__(self) -> str:
+        return ",".join(f"{part.start}:{part.stop}" for part in self.ranges)
+
+    def __or__(self, other: "Seeds") -> "Seeds":
+        return Seeds.of(self.ranges + other.ranges)
+
+    def __and__(self, other: "Seeds") -> "Seeds":
+        pairs = ((a, b) for a in self.ranges for b in other.ranges)
+        return Seeds.of(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+
+    def __sub__(self, other: "Seeds") -> "Seeds":
+        edges = [
+            0,
+            *(edge for part in other.ranges for edge in (part.start, part.stop)),
+            MAX_SEED + 1,
+        ]
+        return self & Seeds.of(map(range, edges[::2], edges[1::2]))
+
+    def first(self, count: int) -> "Seeds":
+        taken = []
+        for part in self.ranges:
+            taken.append(part[:count])
+            count -= len(taken[-1])
+        return Seeds.of(taken)
+
+    def array(self) -> np.ndarray:
+        return np.concatenate([np.arange(0), *(np.arange(r.start, r.stop) for r in self.ranges)])
