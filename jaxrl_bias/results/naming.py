@@ -1,0 +1,64 @@
+"""What configurations, settings and metrics are called in figures and tables."""
+
+import json
+from collections.abc import Collection
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from jaxrl_bias.results.dataset import swept_names
+
+_METRIC_TITLES = {
+    "return": "Training return",
+    "eval_return": "Evaluation return",
+    "optimal_action": "Optimal first action",
+    "rmse": "RMSE",
+    "target_rmse": "Target RMSE",
+    "diverged": "Share diverged",
+}
+
+
+def config_labels(dataset: xr.Dataset, without: Collection[str] = ()) -> list[str]:
+    """Each configuration's agent and the swept settings that it has, as in "EBQL members=10"."""
+    return _labels(dataset, "agent", without)
+
+
+def panel_labels(dataset: xr.Dataset, without: Collection[str] = ()) -> list[str]:
+    """Each configuration's environment and its swept settings, as in "chain mean=-0.2"."""
+    return _labels(dataset, "env", without)
+
+
+def setting_texts(dataset: xr.Dataset, setting: str) -> list[str]:
+    """Each configuration's value of a setting; empty where it has no such setting."""
+    return [value_text(value) for value in dataset[setting].values.tolist()]
+
+
+def value_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool | list | tuple):
+        return json.dumps(value)
+    return "" if pd.isna(value) else f"{value:.12g}"
+
+
+def metric_title(metric: str) -> str:
+    name = metric.removesuffix("_by_start")
+    return _METRIC_TITLES.get(name, name.replace("_", " ").capitalize())
+
+
+def start_labels(dataset: xr.Dataset, config: int, count: int) -> list[str]:
+    """The meta chain's starts go by their chain's mean, and others by their order."""
+    means = json.loads(dataset["settings"].values[config]).get("env", {}).get("means")
+    if isinstance(means, list) and len(means) == count:
+        return [f"mean={value_text(mean)}" for mean in means]
+    return [f"start {start}" for start in range(count)]
+
+
+def _labels(dataset: xr.Dataset, owner: str, without: Collection[str]) -> list[str]:
+    columns = [setting_texts(dataset, owner)]
+    for name in swept_names(dataset, owner):
+        if name not in without:
+            prefix = name.removeprefix(f"{owner}.")
+            columns.append([text and f"{prefix}={text}" for text in setting_texts(dataset, name)])
+    return [" ".join(filter(None, words)) for words in zip(*columns, strict=True)]
