@@ -1,0 +1,119 @@
+"""From curves to scores: which way is better, and what each run scored over a window."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from jaxrl_bias.core.errors import match_name, require
+from jaxrl_bias.results.dataset import metric_names, time_axis
+from jaxrl_bias.results.seeds import Seeds
+
+Direction = Literal["higher", "lower", "nearer zero"]
+
+# Each window's records, given their times and the time of the last.
+WINDOWS = {
+    "end": lambda times, last: times == last,
+    "last_tenth": lambda times, last: 10 * times > 9 * last,
+    "all": lambda times, last: times <= last,
+}
+_DIRECTIONS: dict[str, Direction] = {
+    **dict.fromkeys(("return", "eval_return", "optimal_action"), "higher"),
+    **dict.fromkeys(("rmse", "target_rmse", "loss", "diverged"), "lower"),
+    **dict.fromkeys(("bias", "value_error", "target_bias", "normalized_bias"), "nearer zero"),
+}
+
+
+def direction(metric: str) -> Direction | None:
+    """Which values are better, if that is known. Any `<name>_loss` is a loss."""
+    return _DIRECTIONS.get("loss" if metric.endswith("_loss") else metric)
+
+
+def merit(metric: str, values: ArrayLike) -> np.ndarray:
+    """The values on a scale where larger is better.
+
+    A metric with no known `direction` is left as it is, so its winner is the highest, and callers
+    should say "higher" and not "better".
+    """
+    values = np.asarray(values)
+    if direction(metric) == "nearer zero":
+        return -np.abs(values)
+    return -values if direction(metric) == "lower" else values
+
+
+class Scores(NamedTuple):
+    """One configuration's finished runs, as far as their own curves were kept."""
+
+    seeds: np.ndarray
+    values: np.ndarray  # NaN if the run diverged, or has no value in the window
+    diverged: np.ndarray
+    times: np.ndarray  # of the window's records
+    finished: int  # kept or not
+    unfinished: int
+
+
+def seed_scores(dataset: xr.Dataset, metric: str, window: str) -> list[Scores]:
+    """Each run's mean over the records of the window at which it has a value."""
+    seeds, times = dataset["seed"].values, dataset[time_axis(dataset)].values
+    planned = _seeds(dataset.attrs.get("seeds", ""))
+    scores = []
+    for curves, divergence, records, finished in zip(
+        dataset[metric].values,
+        dataset["diverged"].values,
+        window_records(dataset, window),
+        map(_seeds, dataset["finished_seeds"].values),
+        strict=True,
+    ):
+        rows = np.flatnonzero(np.isin(seeds, (finished & _span(seeds)).array()))
+        shown = curves[np.ix_(rows, records)]
+        values = _weighted_mean(shown, np.isfinite(shown))
+        diverged = divergence[rows, np.flatnonzero(records)[-1]] > 0
+        if metric != "diverged":  # its records from before it diverged would flatter it
+            values[diverged] = np.nan
+        counts = len(finished), len(planned - finished)
+        scores.append(Scores(seeds[rows], values, diverged, times[records], *counts))
+    return scores
+
+
+def mean_scores(dataset: xr.Dataset, metric: str, window: str) -> np.ndarray:
+    """[config]: the mean over the window's records and over all seeds, kept or not."""
+    counts = dataset[f"{metric}_count"].values * window_records(dataset, window)
+    return _weighted_mean(dataset[f"{metric}_mean"].values, counts)
+
+
+def window_records(dataset: xr.Dataset, window: str) -> np.ndarray:
+    """[config, time]: which of its own records each configuration has in the window."""
+    times, recorded = dataset[time_axis(dataset)].values, dataset["recorded"].values
+    last = (times * recorded).max(1, keepdims=True)
+    return recorded & WINDOWS[match_name(window, WINDOWS, "window")](times, last)
+
+
+def choose_metric(datasets: list[xr.Dataset], metric: str | None) -> str:
+    """The user's metric, or else the first of the usual ones that every configuration has."""
+    offered = [name for name in metric_names(datasets[0]) if all(name in d for d in datasets)]
+    if metric is not None:
+        return match_name(metric, offered, "metric")
+    usual = [name for name in ("eval_return", "optimal_action", "return") if name in offered]
+    require(usual, f"pick a metric: {', '.join(offered)}")
+    return min(usual, key=lambda name: sum(_lacking(dataset, name) for dataset in datasets))
+
+
+def _lacking(dataset: xr.Dataset, metric: str) -> int:
+    """How many configurations have no value of the metric at all."""
+    return int((dataset[f"{metric}_count"].values.sum(1) == 0).sum())
+
+
+def _weighted_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Along the last axis, and NaN where nothing has weight."""
+    total = weights.sum(-1)
+    weighted = np.where(weights > 0, values, 0) * weights
+    return weighted.sum(-1, dtype=np.float64) / np.where(total > 0, total, np.nan)
+
+
+def _seeds(text: str) -> Seeds:
+    return Seeds.parse(text) if text else Seeds()
+
+
+def _span(seeds: np.ndarray) -> Seeds:
+    return Seeds.of([range(seeds.min(initial=0), seeds.max(initial=0) + 1)])
