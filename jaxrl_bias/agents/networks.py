@@ -1,0 +1,94 @@
+"""The layers that deep agents are made of."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Activation = Literal["relu", "tanh", "elu", "gelu", "silu"]
+
+
+class Dense(nn.Module):
+    """A linear layer with float32 weights, uniform in ±1/√fan_in, that multiplies in `dtype`.
+
+    With a `noise` scale it is a noisy layer, whose factorised noise is on when a "noise" key is.
+    """
+
+    features: int
+    dtype: Any = jnp.float32
+    noise: Any = None
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        fan_in = x.shape[-1]
+        bound = fan_in**-0.5
+
+        def uniform(key: Array, shape: tuple[int, ...]) -> Array:
+            return jax.random.uniform(key, shape, minval=-bound, maxval=bound)
+
+        def affine(name: str, x: Array, init: Callable[..., Array]) -> Array:
+            kernel = self.param(f"{name}kernel", init, (fan_in, self.features))
+            bias = self.param(f"{name}bias", init, (self.features,))
+            return x.astype(self.dtype) @ kernel.astype(self.dtype) + bias.astype(self.dtype)
+
+        y = affine("", x, uniform)
+        if self.noise is None or not (self.has_rng("noise") or self.is_initializing()):
+            return y
+        normal = jax.random.normal(self.make_rng("noise"), (fan_in + self.features,))
+        into, out = jnp.split(jnp.sign(normal) * jnp.sqrt(jnp.abs(normal)), [fan_in])
+        scale = affine("noise_", x * into, lambda _, shape: jnp.full(shape, self.noise * bound, jnp.float32))
+        return y + scale * out.astype(self.dtype)
+
+
+class MLP(nn.Module):
+    """Hidden layers, then a linear layer of `outputs` if there are any. That one is always float32."""
+
+    widths: Sequence[int]
+    outputs: int | None = None
+    activation: Callable[[Array], Array] = nn.relu
+    layer_norm: bool = False
+    dtype: Any = jnp.float32
+    noise: Any = None
+
+    @nn.compact
+    def __call__(self, *inputs: Array) -> Array:
+        x = jnp.concatenate(inputs, -1)
+        for width in self.widths:
+            x = Dense(width, self.dtype, self.noise)(x)
+            x = self.activation(nn.LayerNorm(dtype=self.dtype)(x) if self.layer_norm else x)
+        return x if self.outputs is None else Dense(self.outputs, noise=self.noise)(x)
+
+
+class Convolutions(nn.Module):
+    """Unpadded convolutions of (features, kernel, stride), flattened at the end.
+
+    They are patches and a matmul, because a vmapped convolution becomes a slow grouped one.
+    """
+
+    layers: Sequence[tuple[int, int, int]]
+    activation: Callable[[Array], Array] = nn.relu
+    dtype: Any = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        for features, kernel, stride in self.layers:
+            x = self.activation(Dense(features, self.dtype)(patches(x, kernel, stride)))
+        return x.reshape(len(x), -1)
+
+
+def patches(images: Array, kernel: int, stride: int) -> Array:
+    """[batch, rows, columns, kernel² * channels]. `stride` must divide the kernel and the image."""
+    batch, height, width, channels = images.shape
+    rows, columns, span = height // stride, width // stride, kernel // stride
+    # Folding each stride x stride cell into the channels leaves a small kernel of stride one.
+    cells = images.reshape(batch, rows, stride, columns, stride * channels).swapaxes(2, 3)
+    cells = cells.reshape(batch, rows, columns, -1)
+    shifted = [
+        cells[:, i : rows - span + 1 + i, j : columns - span + 1 + j]
+        for i in range(span)
+        for j in range(span)
+    ]
+    return jnp.concatenate(shifted, -1)

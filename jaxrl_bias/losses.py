@@ -1,0 +1,114 @@
+"""Targets and losses: the ones that the agents use, as pure functions for any training loop."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxrl_bias.core.errors import require
+from jaxrl_bias.core.validation import is_concrete
+from jaxrl_bias.rules import TQC, Rule
+
+
+def rule_target(
+    rule: Rule,
+    selecting: Array,
+    evaluating: Array,
+    legal: Array,
+    reward: ArrayLike,
+    discount: ArrayLike,
+    key: Array,
+) -> Array:
+    """Every member's target atoms [members, n] for one transition. No gradient flows through.
+
+    The values are [members, actions, atoms], and `discount` is zero after a termination.
+    """
+    members = jnp.arange(rule.members)
+    following = jax.vmap(lambda k: rule.target(selecting, evaluating, legal, k, key))(members)
+    return jax.lax.stop_gradient(reward + jnp.where(discount > 0, discount * following, 0))
+
+
+def action_target(rule: Rule, z: Array, reward: ArrayLike, discount: ArrayLike, key: Array) -> Array:
+    """`rule_target` where an actor has chosen the next action, whose values `z` are [members, atoms]."""
+    return rule_target(rule, z[:, None], z[:, None], jnp.ones(1, bool), reward, discount, key)
+
+
+def tqc_target(
+    next_atoms: ArrayLike, reward: ArrayLike, discount: ArrayLike, drop: ArrayLike = 2
+) -> tuple[Array, Array]:
+    """TQC's sorted target atoms [..., n] and their weights [n], where n = members * atoms.
+
+    `next_atoms` is [..., members, atoms], less any entropy term; `reward` and `discount` are [...].
+    The largest `drop * members` atoms get weight zero, so `drop` may be traced and fractional.
+    """
+    next_atoms = jnp.asarray(next_atoms, float)
+    require(next_atoms.ndim >= 2, f"next_atoms must be [..., members, atoms], not {next_atoms.shape}")
+    members, atoms = next_atoms.shape[-2:]
+    rule = TQC(members=members, atoms=atoms, drop=drop)  # type: ignore[arg-type]
+    if is_concrete(drop):
+        require(0 <= float(drop) < atoms, f"drop ({drop}) must be from 0 to below atoms ({atoms})")  # type: ignore[arg-type]
+    target = jnp.vectorize(
+        lambda *transition: action_target(rule, *transition, key=jax.random.key(0))[0],
+        signature="(m,a),(),()->(n)",
+    )
+    return target(next_atoms, reward, discount), rule.weights(members * atoms)
+
+
+def quantile_huber(predicted: ArrayLike, atoms: ArrayLike, weights: ArrayLike) -> Array:
+    """The quantile Huber loss (κ = 1) of `predicted` [..., members, atoms] against `atoms` [..., n].
+
+    One number: the mean over the batch, members and atoms, and the weighted mean over the targets.
+    """
+    predicted, atoms, weights = (jnp.asarray(x, float) for x in (predicted, atoms, weights))
+    targets = atoms if predicted.ndim == atoms.ndim else atoms[..., None, :]
+    masses = weights / weights.sum(-1, keepdims=True)
+    return _quantile_huber(predicted, targets, masses if masses.ndim == 1 else masses[..., None, :]).mean()
+
+
+def regression(
+    predicted: Array, targets: Array, masses: Array, kind: Literal["squared", "huber"] = "squared"
+) -> Array:
+    """The loss [...] of `predicted` [..., atoms] against `targets` [..., n], whose `masses` sum to 1.
+
+    Several atoms are quantiles. One atom is a mean, with half the squared error or the Huber loss.
+    """
+    if predicted.shape[-1] > 1:
+        return _quantile_huber(predicted, targets, masses).mean(-1)
+    error = (targets * masses).sum(-1) - predicted[..., 0]
+    return _huber(error) if kind == "huber" else jnp.square(error) / 2
+
+
+def categorical_projection(atoms: Array, probabilities: Array, support: Array) -> Array:
+    """C51's projection: each atom's probability, shared between its neighbours on an even `support`."""
+    inside = jnp.clip(atoms, support[0], support[-1])
+    distance = jnp.abs(inside[..., None] - support) / (support[1] - support[0])
+    return (probabilities[..., None] * jnp.maximum(1 - distance, 0)).sum(-2)
+
+
+def _huber(error: Array) -> Array:
+    clipped = jnp.clip(error, -1, 1)
+    return clipped * (error - clipped / 2)
+
+
+def _tilted(predicted: Array, targets: Array, masses: Array) -> tuple[Array, Array]:
+    """Each target's error [..., n, atoms], and the weight that each quantile gives it."""
+    count = predicted.shape[-1]
+    quantiles = (jnp.arange(count) + 0.5) / count
+    error = targets[..., :, None] - predicted[..., None, :]
+    return error, masses[..., :, None] * jnp.where(error < 0, 1 - quantiles, quantiles)
+
+
+@jax.custom_jvp
+def _quantile_huber(predicted: Array, targets: Array, masses: Array) -> Array:
+    error, weight = _tilted(predicted, targets, masses)
+    return (weight * _huber(error)).sum(-2)
+
+
+@_quantile_huber.defjvp
+def _quantile_huber_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    # In closed form, the backward pass need not store the error of every pair of atoms.
+    error, weight = _tilted(*primals)
+    slope = -(weight * jnp.clip(error, -1, 1)).sum(-2)
+    return _quantile_huber(*primals), slope * tangents[0]
