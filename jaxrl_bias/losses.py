@@ -30,7 +30,9 @@ def rule_target(
     return jax.lax.stop_gradient(reward + jnp.where(discount > 0, discount * following, 0))
 
 
-def action_target(rule: Rule, z: Array, reward: ArrayLike, discount: ArrayLike, key: Array) -> Array:
+def action_target(
+    rule: Rule, z: Array, reward: ArrayLike, discount: ArrayLike, key: Array
+) -> Array:
     """`rule_target` where an actor has chosen the next action, whose values `z` are [members, atoms]."""
     return rule_target(rule, z[:, None], z[:, None], jnp.ones(1, bool), reward, discount, key)
 
@@ -44,7 +46,9 @@ def tqc_target(
     The largest `drop * members` atoms get weight zero, so `drop` may be traced and fractional.
     """
     next_atoms = jnp.asarray(next_atoms, float)
-    require(next_atoms.ndim >= 2, f"next_atoms must be [..., members, atoms], not {next_atoms.shape}")
+    require(
+        next_atoms.ndim >= 2, f"next_atoms must be [..., members, atoms], not {next_atoms.shape}"
+    )
     members, atoms = next_atoms.shape[-2:]
     rule = TQC(members=members, atoms=atoms, drop=drop)  # type: ignore[arg-type]
     if is_concrete(drop):
@@ -64,7 +68,9 @@ def quantile_huber(predicted: ArrayLike, atoms: ArrayLike, weights: ArrayLike) -
     predicted, atoms, weights = (jnp.asarray(x, float) for x in (predicted, atoms, weights))
     targets = atoms if predicted.ndim == atoms.ndim else atoms[..., None, :]
     masses = weights / weights.sum(-1, keepdims=True)
-    return _quantile_huber(predicted, targets, masses if masses.ndim == 1 else masses[..., None, :]).mean()
+    return _quantile_huber(
+        predicted, targets, masses if masses.ndim == 1 else masses[..., None, :]
+    ).mean()
 
 
 def regression(
@@ -107,7 +113,9 @@ def _quantile_huber(predicted: Array, targets: Array, masses: Array) -> Array:
 
 
 @_quantile_huber.defjvp
-def _quantile_huber_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+def _quantile_huber_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
     # In closed form, the backward pass need not store the error of every pair of atoms.
     error, weight = _tilted(*primals)
     slope = -(weight * jnp.clip(error, -1, 1)).sum(-2)

@@ -42,6 +42,10 @@ class Agent(Settings):
         """This agent with every default filled in. Raises `UserError` if it cannot run in `env`."""
         raise NotImplementedError
 
+    def lasting(self, steps: int) -> Self:
+        """This agent with any default filled in that depends on the run's length."""
+        return self
+
     def init(self, env: Environment, key: Array) -> Any:
         raise NotImplementedError
 
@@ -103,10 +107,6 @@ class DeepAgent(Agent):
         """This step's update number `index`. A diagnostic is NaN where it does not apply."""
         raise NotImplementedError
 
-    def working_bytes(self, state: Any, env: Environment) -> int:
-        """About how much memory an update takes beside the state, given the state's shapes."""
-        raise NotImplementedError
-
-    def interrupt(self, state: Any, step: Array) -> Any:
+    def interrupt(self, state: Any, env: Environment, step: Array) -> Any:
         """The episode was lost before `step`: join no later experience to it."""
         raise NotImplementedError

@@ -39,7 +39,9 @@ class Dense(nn.Module):
             return y
         normal = jax.random.normal(self.make_rng("noise"), (fan_in + self.features,))
         into, out = jnp.split(jnp.sign(normal) * jnp.sqrt(jnp.abs(normal)), [fan_in])
-        scale = affine("noise_", x * into, lambda _, shape: jnp.full(shape, self.noise * bound, jnp.float32))
+        scale = affine(
+            "noise_", x * into, lambda _, shape: jnp.full(shape, self.noise * bound, jnp.float32)
+        )
         return y + scale * out.astype(self.dtype)
 
 

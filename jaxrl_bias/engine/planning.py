@@ -1,10 +1,12 @@
 """The plan of a sweep: what is kept, and what runs together on which devices."""
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.extend
 
 from jaxrl_bias.agents.base import DeepAgent
 from jaxrl_bias.core.errors import require
@@ -13,6 +15,7 @@ from jaxrl_bias.engine.grid import Grid
 from jaxrl_bias.engine.groups import Group, bytes_of
 from jaxrl_bias.engine.layout import Demand, Shape
 from jaxrl_bias.results.seeds import Seeds
+from jaxrl_bias.training.task import Task
 
 LEGS_PER_CALL = 128  # records that one call of the program may cross
 MAX_STATISTICS_BYTES = 2 * 10**9
@@ -23,6 +26,7 @@ _CPU_CACHE_BYTES = 2**21
 _CPU_TABULAR_RUNS = (32, 1024)
 _CPU_DEEP_RUNS = 16
 _ACCELERATOR_RUNS = 2**20
+_MATERIALISED = ("dot_general", "conv_general_dilated", "concatenate", "gather")
 
 
 class Layout(NamedTuple):
@@ -59,7 +63,7 @@ def demand_of(group: Group, remaining: Sequence[Seeds]) -> Demand:
     curves = 2 * 4 * legs_per_call(group) * len(group.scalars)
     if isinstance(task.agent, DeepAgent):
         run_bytes = (
-            state + task.agent.working_bytes(group.run.agent, task.env) + task.env.host_bytes
+            state + _update_bytes(group) + _simulator_bytes(task)
         )
         most = _CPU_DEEP_RUNS
     else:
@@ -111,6 +115,27 @@ def make_layouts(groups: Sequence[Group], remaining: Sequence[Seeds], memory: in
 def size_text(size: float) -> str:
     power = min(int(math.log10(max(size, 1))) // 3, 5)
     return f"{size / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"
+
+
+@functools.lru_cache(maxsize=256)
+def _update_bytes(group: Group) -> int:
+    """About what an update takes beside the state: twice the arrays that XLA cannot fuse away."""
+
+    def computed(jaxpr: Any) -> Iterator[Any]:
+        for equation in jaxpr.eqns:
+            if equation.primitive.name in _MATERIALISED:
+                yield from (variable.aval for variable in equation.outvars)
+        for inner in jax.extend.core.subjaxprs(jaxpr):
+            yield from computed(inner)
+
+    task = group.first.task
+    traced = jax.make_jaxpr(task.agent.learn)(group.run.agent, task.env, 0, 0, jax.random.key(0))
+    return 2 * bytes_of(list(computed(traced.jaxpr)))
+
+
+def _simulator_bytes(task: Task) -> int:
+    """Host simulators, for training and evaluation, compete for memory only with CPU devices."""
+    return (1 + 2 * task.evaluation.episodes) * task.env.host_bytes * machine.on_cpu()
 
 
 def _fewest_devices() -> int:

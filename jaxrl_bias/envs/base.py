@@ -21,6 +21,15 @@ class Spaces(NamedTuple):
     actions: int  # how many; if continuous, how many dimensions, each in [-1, 1]
     continuous: bool = False
 
+    def blank_observation(self) -> Array:
+        dtype = {"index": jnp.int32, "vector": jnp.float32, "grid": bool, "frames": jnp.uint8}
+        return jnp.zeros(
+            () if self.observations == "index" else self.shape, dtype[self.observations]
+        )
+
+    def blank_action(self) -> Array:
+        return jnp.zeros(self.actions) if self.continuous else jnp.int32(0)
+
 
 class Outcome(NamedTuple):
     """What follows an action. The observation is the real next one, never a reset's."""

@@ -61,8 +61,7 @@ class Gymnax(Environment):
 
     def _state_types(self, key: Array) -> Any:
         """The state's types after a step: some tasks reset a float to the integer 0."""
-        kind = self.spaces
-        action = jnp.zeros(kind.actions) if kind.continuous else jnp.int32(0)
+        action = self.spaces.blank_action()
 
         def stepped() -> Any:
             _, state = self.task.reset_env(key, self.params)

@@ -1,4 +1,4 @@
-"""Tell a rule's author, in the rule's own terms, when a method returns the wrong shape."""
+"""Probes of a rule: that it returns the right shapes, told in its own terms, and if it is linear."""
 
 import functools
 from collections.abc import Callable
@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
 from jaxrl_bias.core.errors import UserError, require
 from jaxrl_bias.rules.base import Rule
@@ -61,6 +63,23 @@ def _check_structure(structure: Any, shapes: tuple[tuple[int, ...], ...]) -> Non
         jax.tree.structure(following) == jax.tree.structure(rule),
         f"{type(rule).__name__}.observe must return the rule, with only its float fields changed",
     )
+
+
+def is_linear(rule: Rule) -> bool:
+    """Whether the rule's target is a mixture of members, and so can mix probabilities too."""
+    rng = np.random.default_rng(0)
+    selecting = rng.random((rule.members, 3, 1), np.float32)
+    a, b = rng.random((2, rule.members, 3, 4), np.float32)
+    with jax.ensure_compile_time_eval():
+        of_a, of_b, of_sum, of_ones = _targets(rule, selecting, np.stack([a, b, a + b, a**0]))
+        mixes = of_a.shape == (4,) and np.allclose(of_a + of_b, of_sum, atol=1e-4)
+        return mixes and np.allclose(of_ones, 1, atol=1e-4) and not rule.overrides("weights")
+
+
+@jax.jit
+def _targets(rule: Rule, selecting: Array, evaluatings: Array) -> Array:
+    legal, key = jnp.ones(selecting.shape[1], bool), jax.random.key(0)
+    return jax.vmap(lambda z: rule.target(selecting, z, legal, jnp.int32(0), key))(evaluatings)
 
 
 def _trace(rule: Rule, method: str, call: Callable[..., Any], *args: Any) -> Any:

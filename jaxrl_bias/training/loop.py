@@ -90,7 +90,7 @@ def reopen(task: Task, run: Run) -> Run:
         return run
     assert isinstance(task.agent, DeepAgent)
     return run._replace(
-        agent=task.agent.interrupt(run.agent, batch_max(run.steps)),
+        agent=task.agent.interrupt(run.agent, task.env, batch_max(run.steps)),
         episode=_first_episode(task, jax.random.fold_in(run.stream(RESTARTING), run.steps)),
         calibration=run.calibration and run.calibration.forget_episode(),
     )

@@ -1,0 +1,135 @@
+"""What deep agents share: the settings of their networks and optimisers, and replay."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from msgspec import Meta
+
+from jaxrl_bias.agents.base import DeepAgent, Diagnostics, Transition
+from jaxrl_bias.agents.networks import MLP, Activation
+from jaxrl_bias.agents.replay import Replay
+from jaxrl_bias.core.errors import require
+from jaxrl_bias.core.settings import Count, NonNegative, Positive, Whole
+from jaxrl_bias.envs.base import Environment
+
+Code = Callable[..., Any]
+Widths = tuple[Annotated[int, Meta(ge=1, le=2**20)], ...]
+
+_DIAGNOSED = 8  # transitions of each batch; enough for a mean over a record's updates
+
+
+class Trained(NamedTuple):
+    """Parameters, with their optimiser's state."""
+
+    parameters: Any
+    optimizer: Any
+
+
+class NetworkAgent(DeepAgent):
+    """A field left as None takes the value published for the agent, rule and observations."""
+
+    learning_rate: NonNegative | Code | None = None  # or an optax schedule over updates
+    optimizer: Literal["adam", "rmsprop", "centered_rmsprop"] | Code | None = None
+    optimizer_epsilon: Positive | None = None
+    max_gradient_norm: NonNegative | None = None  # 0 does not clip
+    activation: Activation | Code = "relu"
+    layer_norm: bool = False
+    precision: Literal["float32", "bfloat16"] = "float32"  # of hidden layers' matmuls
+
+    def mlp(self, widths: Any, outputs: int | None = None, **options: Any) -> MLP:
+        shared = {
+            "activation": self.activate,
+            "layer_norm": self.layer_norm,
+            "dtype": self.precision,
+        }
+        return MLP(tuple(widths), outputs, **shared | options)
+
+    @property
+    def activate(self) -> Callable[[Array], Array]:
+        return self.activation if callable(self.activation) else getattr(nn, self.activation)
+
+    def untrained(self, parameters: Any) -> Trained:
+        return Trained(parameters, self._optimizer().init(parameters))
+
+    def descend(self, trained: Trained, gradients: Any, scale: Any = 1.0) -> Trained:
+        if self.max_gradient_norm is not None:
+            norm = optax.tree.norm(gradients)
+            clips = (self.max_gradient_norm > 0) & (norm > self.max_gradient_norm)
+            gradients = optax.tree.scale(
+                jnp.where(clips, self.max_gradient_norm / norm, 1), gradients
+            )
+        updates, state = self._optimizer().update(gradients, trained.optimizer, trained.parameters)
+        return Trained(
+            optax.apply_updates(trained.parameters, optax.tree.scale(scale, updates)), state
+        )
+
+    def _optimizer(self) -> optax.GradientTransformation:
+        chosen, rate, epsilon = self.optimizer, self.learning_rate, self.optimizer_epsilon
+        if isinstance(chosen, optax.GradientTransformation):
+            return chosen
+        if callable(chosen):
+            return chosen(rate)
+        if chosen == "adam":
+            return optax.adam(rate, eps=epsilon)
+        centered = chosen == "centered_rmsprop"
+        return optax.rmsprop(rate, 0.95, epsilon, eps_in_sqrt=False, centered=centered)
+
+
+class ReplayAgent(NetworkAgent):
+    """An agent whose state has `rows` of replay."""
+
+    batch_size: Count | None = None
+    replay_capacity: Count | None = None
+    warmup_steps: Whole | None = None  # random actions, and no learning
+
+    def replay(self, env: Environment) -> Replay:
+        return Replay(env.spaces, self.replay_capacity, env.time_limit)
+
+    def first_update(self) -> int:
+        return max(self.warmup_steps, 2)
+
+    def observe(
+        self,
+        state: Any,
+        env: Environment,
+        transition: Transition,
+        memo: Any,
+        step: Array,
+        key: Array,
+    ) -> Any:
+        return state._replace(rows=self.replay(env).add(state.rows, transition, step))
+
+    def interrupt(self, state: Any, env: Environment, step: Array) -> Any:
+        return state._replace(rows=self.replay(env).interrupt(state.rows, step))
+
+    def require_room(self, env: Environment) -> None:
+        replay = self.replay(env)
+        least = replay.depth + replay.n_step
+        require(replay.capacity >= least, f"replay_capacity must be at least {least} here")
+
+    def ensemble_diagnostics(self, predicted: Array, following: Array) -> Diagnostics:
+        """From values [batch, members, atoms] of the pairs taken, and of those bootstrapped from."""
+        figures = jax.vmap(self.rule.diagnostics)(following[:_DIAGNOSED])
+        spread = {"spread": predicted.mean(2).std(1).mean()} if self.rule.members > 1 else {}
+        return spread | {name: values.mean(0) for name, values in figures.items()}
+
+
+def build(code: Any, *arguments: Any) -> nn.Module:
+    """The user's Flax module: as it is, or made by calling its class or factory."""
+    module = code if isinstance(code, nn.Module) else code(*arguments)
+    require(isinstance(module, nn.Module), f"expected a flax.linen module, got {module!r}")
+    return module
+
+
+def require_continuous(agent: DeepAgent, env: Environment) -> None:
+    name, spaces = type(agent).__name__, env.spaces
+    require(spaces.continuous, f"{name} needs continuous actions; use dqn or rainbow")
+    require(
+        spaces.observations == "vector",
+        f"{name} needs vector observations, not {spaces.observations}",
+    )

@@ -1,0 +1,42 @@
+"""Prioritised sampling from a wide sum tree, in time logarithmic in its size."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+_BRANCHES = 32
+
+
+class Priorities(NamedTuple):
+    levels: tuple[Array, ...]  # each [nodes, branches], from the leaves up to the single root
+    largest: Array  # ever set, which a new transition gets
+
+    @classmethod
+    def empty(cls, capacity: int) -> "Priorities":
+        nodes = [-(-capacity // _BRANCHES)]
+        while nodes[-1] > 1:
+            nodes.append(-(-nodes[-1] // _BRANCHES))
+        return cls(tuple(jnp.zeros((count, _BRANCHES)) for count in nodes), jnp.ones(()))
+
+    def set(self, rows: Array, priorities: Array) -> "Priorities":
+        levels, sums = [], priorities
+        for level in self.levels:
+            rows, branch = jnp.divmod(rows, _BRANCHES)
+            levels.append(level.at[rows, branch].set(sums))
+            sums = levels[-1][rows].sum(1)  # summed afresh, so that rounding never builds up
+        return Priorities(tuple(levels), jnp.maximum(self.largest, priorities.max()))
+
+    def draw(self, count: int, exponent: ArrayLike, key: Array) -> tuple[Array, Array]:
+        """Rows in proportion to their priorities, and importance weights of which the largest is 1."""
+        rows = jnp.zeros(count, jnp.int32)
+        uniforms = jax.random.uniform(key, (len(self.levels), count, 1), maxval=1 - 1e-6)
+        for level, uniform in zip(self.levels[::-1], uniforms, strict=True):
+            children = level[rows]
+            cumulative = jnp.cumsum(children, 1)
+            branch = ((children > 0) & (cumulative >= uniform * cumulative[:, -1:])).argmax(1)
+            rows = rows * _BRANCHES + branch
+        chosen = children[jnp.arange(count), branch]
+        return rows, (chosen.min() / chosen) ** exponent

@@ -1,0 +1,235 @@
+"""TrulyPPO: on-policy, with a rollback term in place of PPO's clipping."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.stats import norm
+from jax.typing import ArrayLike
+
+from jaxrl_bias.agents.base import Decision, Diagnostics, Transition
+from jaxrl_bias.agents.deep import NetworkAgent, Trained, Widths, require_continuous
+from jaxrl_bias.core.errors import require
+from jaxrl_bias.core.settings import Count, Fraction, NonNegative, Positive
+from jaxrl_bias.envs.base import Environment
+from jaxrl_bias.rules import QL
+
+_CLIP = 10.0  # of normalised observations
+
+
+class Scale(NamedTuple):
+    """A running mean and variance."""
+
+    mean: Array
+    variance: Array
+
+    def add(self, x: Array, count: Array) -> "Scale":
+        """With the `count`-th value. The start, of mean 0 and variance 1, counts as one more."""
+        gap, share = x - self.mean, 1 / (count + 1.0)
+        return Scale(self.mean + share * gap, (1 - share) * (self.variance + share * gap**2))
+
+    def std(self) -> Array:
+        return jnp.sqrt(self.variance + 1e-8)
+
+
+class Choice(NamedTuple):
+    """An action before it is clipped, with what the policy saw and what it drew from."""
+
+    seen: Array
+    action: Array
+    mean: Array
+    log_std: Array
+
+
+class Step(NamedTuple):
+    choice: Choice
+    reward: Array
+    next_seen: Array
+    terminated: Array
+    cut: Array  # the next row belongs to another episode
+
+
+class PPOState(NamedTuple):
+    trained: Trained
+    observations: Scale
+    returns: Scale
+    running_return: Array
+    rollout: Step
+
+
+class TrulyPPO(NetworkAgent):
+    """Wang, He and Tan's PPO. Its critic values states, so `value` is V(s), and it takes no rule."""
+
+    learning_rate = 3e-4
+    optimizer = "adam"
+    optimizer_epsilon = 1e-5
+    max_gradient_norm = 0.5
+    activation = "tanh"
+
+    actor_widths: Widths = (64, 64)
+    critic_widths: Widths = (64, 64)
+    rollout_steps: Count = 2_048
+    minibatches: Count = 32
+    epochs: Count = 10
+    gae_lambda: Fraction = 0.95
+    kl_limit: NonNegative = 0.03
+    rollback: NonNegative = 5.0
+    anneal_steps: Positive | None = None  # the learning rate falls to 0 over these; the whole run
+
+    def check(self) -> None:
+        require(
+            type(self.rule) is QL and self.rule.atoms == 1,
+            "truly_ppo has no Q-values, and takes no rule",
+        )
+        require(self.rollout_steps % self.minibatches == 0, "minibatches must divide rollout_steps")
+
+    def resolve(self, env: Environment) -> Self:
+        require_continuous(self, env)
+        return self
+
+    def lasting(self, steps: int) -> Self:
+        return self.replace(anneal_steps=float(steps)) if self.anneal_steps is None else self
+
+    def init(self, env: Environment, key: Array) -> PPOState:
+        seen, action = env.spaces.blank_observation(), env.spaces.blank_action()
+        actor_key, critic_key = jax.random.split(key)
+        parameters = {
+            "actor": self.mlp(self.actor_widths, len(action)).init(actor_key, seen),
+            "critic": self.mlp(self.critic_widths, 1).init(critic_key, seen),
+            "log_std": action,
+        }
+        zero, false = jnp.zeros(()), jnp.bool(False)
+        step = Step(Choice(seen, action, action, action), zero, seen, false, false)
+        return PPOState(
+            trained=self.untrained(parameters),
+            observations=Scale(seen, seen + 1),
+            returns=Scale(zero, zero + 1),
+            running_return=zero,
+            rollout=jax.tree.map(lambda x: x[None].repeat(self.rollout_steps, 0), step),
+        )
+
+    def parameters(self, state: PPOState) -> Any:
+        return {"networks": state.trained.parameters, "observations": state.observations}
+
+    def act(
+        self, state: PPOState, env: Environment, observation: Array, step: Array, key: Array
+    ) -> Decision:
+        return self.policy(self.parameters(state), env, observation, False, key)
+
+    def policy(
+        self, parameters: Any, env: Environment, observation: Array, greedy: ArrayLike, key: Array
+    ) -> Decision:
+        networks, seen = (
+            parameters["networks"],
+            _normalised(parameters["observations"], observation),
+        )
+        mean, log_std = self._mean(networks, seen), networks["log_std"]
+        action = mean + jnp.where(greedy, 0, jnp.exp(log_std) * jax.random.normal(key, mean.shape))
+        return Decision(jnp.clip(action, -1, 1), memo=Choice(seen, action, mean, log_std))
+
+    def value(self, state: PPOState, env: Environment, observation: Array, action: Array) -> Array:
+        seen = _normalised(state.observations, observation)
+        return self._value(state.trained.parameters, seen) * state.returns.std()
+
+    def observe(
+        self,
+        state: PPOState,
+        env: Environment,
+        transition: Transition,
+        memo: Any,
+        step: Array,
+        key: Array,
+    ) -> PPOState:
+        next_seen = _normalised(state.observations, transition.next_observation)
+        row = Step(memo, transition.reward, next_seen, transition.terminated, transition.over)
+        running = env.discount * state.running_return + transition.reward
+        return state._replace(
+            observations=state.observations.add(transition.observation, step + 1),
+            returns=state.returns.add(running, step + 1),
+            running_return=jnp.where(transition.over, 0, running),
+            rollout=jax.tree.map(
+                lambda rows, x: rows.at[step % self.rollout_steps].set(x), state.rollout, row
+            ),
+        )
+
+    def interrupt(self, state: PPOState, env: Environment, step: Array) -> PPOState:
+        cut = state.rollout.cut.at[(step - 1) % self.rollout_steps].set(True)
+        return state._replace(rollout=state.rollout._replace(cut=cut), running_return=jnp.zeros(()))
+
+    def first_update(self) -> int:
+        return self.rollout_steps
+
+    def updates(self, step: Array) -> Array:
+        return jnp.int32((step > 0) & (step % self.rollout_steps == 0))
+
+    def learn(
+        self, state: PPOState, env: Environment, step: Array, index: Array, key: Array
+    ) -> tuple[PPOState, Diagnostics]:
+        rollout, networks = state.rollout, state.trained.parameters
+        values = self._value(networks, rollout.choice.seen)
+        following = jnp.where(rollout.terminated, 0, self._value(networks, rollout.next_seen))
+        errors = rollout.reward / state.returns.std() + env.discount * following - values
+        advantages = accumulate_back(
+            errors, jnp.where(rollout.cut, 0, env.discount * self.gae_lambda)
+        )
+        data = rollout.choice, advantages, advantages + values
+        rate = jnp.maximum(1 - (step - self.rollout_steps) / self.anneal_steps, 0)
+
+        def update(trained: Trained, rows: Array) -> tuple[Trained, Diagnostics]:
+            minibatch = jax.tree.map(lambda x: x[rows], data)
+            gradients, seen = jax.grad(self._loss, has_aux=True)(trained.parameters, *minibatch)
+            return self.descend(trained, gradients, rate), seen
+
+        orders = jax.vmap(lambda key: jax.random.permutation(key, self.rollout_steps))(
+            jax.random.split(key, self.epochs)
+        )
+        trained, seen = jax.lax.scan(
+            update, state.trained, orders.reshape(self.epochs * self.minibatches, -1)
+        )
+        return state._replace(trained=trained), jax.tree.map(jnp.mean, seen)
+
+    def objective(self, ratio: Array, advantage: Array, kl: Array) -> Array:
+        """The surrogate, pulled back where the policy has gained by moving too far."""
+        gain = ratio * advantage
+        return gain - jnp.where((kl >= self.kl_limit) & (gain > advantage), self.rollback * kl, 0)
+
+    def _loss(
+        self, networks: Any, old: Choice, advantages: Array, returns: Array
+    ) -> tuple[Array, Diagnostics]:
+        mean, log_std = self._mean(networks, old.seen), networks["log_std"]
+        std, old_std = jnp.exp(log_std), jnp.exp(old.log_std)
+        log_ratio = norm.logpdf(old.action, mean, std) - norm.logpdf(old.action, old.mean, old_std)
+        kl = (
+            log_std - old.log_std + (old_std**2 + (old.mean - mean) ** 2) / (2 * std**2) - 0.5
+        ).sum(-1)
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        actor = -self.objective(jnp.exp(log_ratio.sum(-1)), advantages, kl).mean()
+        critic = jnp.square(self._value(networks, old.seen) - returns).mean() / 2
+        entropy = (log_std + jnp.log(2 * jnp.pi * jnp.e) / 2).sum()
+        return actor + critic, {
+            "actor_loss": actor,
+            "critic_loss": critic,
+            "kl": kl.mean(),
+            "entropy": entropy,
+        }
+
+    def _mean(self, networks: Any, seen: Array) -> Array:
+        return self.mlp(self.actor_widths, len(networks["log_std"])).apply(networks["actor"], seen)
+
+    def _value(self, networks: Any, seen: Array) -> Array:
+        return self.mlp(self.critic_widths, 1).apply(networks["critic"], seen)[..., 0]
+
+
+def accumulate_back(terms: Array, decays: Array) -> Array:
+    """y[t] = terms[t] + decays[t] * y[t + 1], which makes TD errors into advantages."""
+
+    def back(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = row[0] + row[1] * later
+        return total, total
+
+    return jax.lax.scan(back, jnp.zeros(()), (terms, decays), reverse=True)[1]
+
+
+def _normalised(scale: Scale, observation: Array) -> Array:
+    return jnp.clip((observation - scale.mean) / scale.std(), -_CLIP, _CLIP)
