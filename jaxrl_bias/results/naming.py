@@ -34,6 +34,12 @@ def setting_texts(dataset: xr.Dataset, setting: str) -> list[str]:
     return [value_text(value) for value in dataset[setting].values.tolist()]
 
 
+def swept_values(dataset: xr.Dataset, setting: str) -> list[str]:
+    """A setting's distinct values: numbers ascending, and others in the order given."""
+    texts = list(filter(None, dict.fromkeys(setting_texts(dataset, setting))))
+    return sorted(texts, key=float) if dataset[setting].dtype.kind in "iuf" else texts
+
+
 def value_text(value: Any) -> str:
     if isinstance(value, str):
         return value

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font_names
 
 INK = "#222222"
-# Okabe and Ito's colours for colour-blind readers, less yellow and black; then two of Paul Tol's.
-PALETTE = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#332288", "#777777")
+# Okabe and Ito's colours for colour-blind readers, with indigo and grey for yellow and black.
+PALETTE = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#332288", "#56B4E9", "#777777")
 DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)))
 MARKERS = "os^DvPX<>p*h"
 FONT_SIZE = 8.5
@@ -74,14 +74,19 @@ def styled() -> Iterator[None]:
 
 def looks(families: Mapping[str, int]) -> dict[str, Look]:
     """A look for each label. A numbered family has one hue; its labels differ in all else."""
-    hues = {label: family % len(PALETTE) for label, family in families.items()}
+    return vary({label: PALETTE[family % len(PALETTE)] for label, family in families.items()})
+
+
+def vary(hues: Mapping[str, str]) -> dict[str, Look]:
+    """Tell apart the labels of one hue by shade, dash and marker."""
     found = {}
     for label, hue in hues.items():
         alike = [other for other in hues if hues[other] == hue]
         rank = alike.index(label)
-        lightness = np.linspace(-0.3, 0.3, len(alike))[rank] if len(alike) > 1 else 0
-        marker = MARKERS[(hue + rank) % len(MARKERS)]
-        found[label] = Look(shade(PALETTE[hue], lightness), DASHES[rank % len(DASHES)], marker)
+        lightness = np.linspace(-0.2, 0.4, len(alike))[rank] if len(alike) > 1 else 0
+        first_marker = PALETTE.index(hue) if hue in PALETTE else len(found)
+        marker = MARKERS[(first_marker + rank) % len(MARKERS)]
+        found[label] = Look(shade(hue, lightness), DASHES[rank % len(DASHES)], marker)
     return found
 
 

@@ -1,0 +1,132 @@
+"""The figures that the report of an experiment with agents holds, and their captions."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, combinations
+
+import xarray as xr
+
+from jaxrl_bias.results.dataset import TABLE, swept_names
+from jaxrl_bias.results.figures.curves import curve_panels
+from jaxrl_bias.results.figures.maps import draw_maps, find_leads
+from jaxrl_bias.results.figures.panels import Panel, draw_rows
+from jaxrl_bias.results.figures.selection import Selection, select
+from jaxrl_bias.results.figures.sheet import FULL_WIDTH, in_rows
+from jaxrl_bias.results.figures.style import Plate
+from jaxrl_bias.results.figures.sweeps import sweep_panels
+from jaxrl_bias.results.figures.values import value_panels
+from jaxrl_bias.results.final import ending, measured_metrics
+from jaxrl_bias.results.naming import metric_title, setting_texts, swept_values
+
+_MOST_DETAILED_PANELS = 5
+_BANDS = "Lines are means over seeds, and bands their 95% intervals."
+
+
+def agent_plates(dataset: xr.Dataset) -> Iterator[Plate]:
+    measured = measured_metrics(dataset)
+    headline = headline_metrics(measured)
+    if not measured:
+        return
+    detailed = select(dataset, most_panels=_MOST_DETAILED_PANELS)
+    yield _overview(dataset, headline)
+    if "bias_by_start" in measured:
+        yield _by_start(dataset, measured, detailed)
+    if f"{TABLE}_mean" in dataset and "q_star" in dataset:
+        yield from _values(dataset, detailed)
+    varied = [name for name in swept_names(dataset) if len(swept_values(dataset, name)) > 1]
+    for setting in varied:
+        yield _sweep(dataset, headline, setting)
+    if pair := _map_settings(dataset, varied):
+        yield from (_map(dataset, metric, *pair) for metric in headline if metric != "bias")
+    rest = [name for name in measured if name not in headline and not name.endswith("_by_start")]
+    if rest := [name for name in rest if name != "diverged" or ending(dataset).diverged.any()]:
+        yield _diagnostics(dataset, rest, detailed)
+
+
+def headline_metrics(measured: Sequence[str]) -> list[str]:
+    """The errors, which are only ever shown together, and the best measure of performance."""
+    errors = [name for name in ("bias", "rmse") if name in measured]
+    scores = ("optimal_action", "eval_return", "return", "diverged")
+    return errors + [name for name in scores if name in measured][:1]
+
+
+def _overview(dataset: xr.Dataset, metrics: Sequence[str]) -> Plate:
+    selection = select(dataset)
+    figure = draw_rows(_curve_rows(dataset, metrics, selection), selection.note)
+    caption = f"{_BANDS} Errors of opposite sign cancel in the bias, but not in the RMSE."
+    return Plate("overview", "Overview", caption if "bias" in metrics else _BANDS, figure)
+
+
+def _by_start(dataset: xr.Dataset, measured: Sequence[str], selection: Selection) -> Plate:
+    metrics = [name for name in ("bias_by_start", "optimal_action_by_start") if name in measured]
+    by_metric = [curve_panels(dataset, metric, selection) for metric in metrics]
+    lines = [panels[place] for place in selection.panels for panels in by_metric]
+    rows = [row for line in lines if line for row in in_rows(line, 6)]
+    caption = f"Each start state by itself: on the meta chain, each chain. {_BANDS}"
+    figure = draw_rows(rows, selection.note, share_y=True)
+    return Plate("by_start", "Start by start", caption, figure)
+
+
+def _values(dataset: xr.Dataset, selection: Selection) -> Iterator[Plate]:
+    if rows := [[panel] for panel in value_panels(dataset, selection)]:
+        caption = "The acting values at the end of training, as means over seeds, beside Q*."
+        figure = draw_rows(rows, selection.note, width=FULL_WIDTH)
+        yield Plate("values", "Learnt values", caption, figure)
+
+
+def _sweep(dataset: xr.Dataset, metrics: Sequence[str], setting: str) -> Plate:
+    selection = select(dataset, without=[setting], most_panels=_MOST_DETAILED_PANELS)
+    columns = [sweep_panels(dataset, metric, setting, selection) for metric in metrics]
+    figure = draw_rows(list(zip(*columns, strict=True)), selection.note)
+    caption = "Final means with their 95% intervals."
+    if not all(setting_texts(dataset, setting)):
+        caption += f" Level lines are the agents that do not sweep {setting}."
+    return Plate(_stem(f"sweep_{setting}"), f"Against {setting}", caption, figure)
+
+
+def _map(dataset: xr.Dataset, metric: str, x: str, y: str) -> Plate:
+    found = find_leads(dataset, metric, x, y)
+    caption = "The final mean, at the best of any other swept settings."
+    if len(found.looks) > 1:
+        caption = (
+            "The agent that ends best, each at the best of its other swept settings. A pale, "
+            "crossed cell has a lead within the 95% margins, or a leader with diverged runs. "
+            "The margins are not corrected for the number of cells."
+        )
+    title = f"{metric_title(metric)} over {x} and {y}"
+    return Plate(f"map_{metric}", title, caption, draw_maps(found))
+
+
+def _diagnostics(dataset: xr.Dataset, metrics: Sequence[str], selection: Selection) -> Plate:
+    caption = _BANDS
+    if any(metric.endswith("_by_member") for metric in metrics):
+        caption += " A figure kept by member has a line for each member, and no band."
+    figure = draw_rows(_curve_rows(dataset, metrics, selection), selection.note)
+    return Plate("diagnostics", "Other metrics", caption, figure)
+
+
+def _curve_rows(
+    dataset: xr.Dataset, metrics: Sequence[str], selection: Selection
+) -> list[list[Panel]]:
+    """For each environment, its metrics side by side."""
+    by_metric = [curve_panels(dataset, metric, selection) for metric in metrics]
+    lines = (chain(*[panels[place] for panels in by_metric]) for place in selection.panels)
+    filled = [[panel for panel in line if panel.series] for line in lines]
+    return [row for line in filled if line for row in in_rows(line, 3)]
+
+
+def _map_settings(dataset: xr.Dataset, varied: Sequence[str]) -> tuple[str, str] | None:
+    """The finest pair that is swept together: both the environment's if so, or both an agent's."""
+    for owner in ("env", "agent"):
+        names = [name for name in swept_names(dataset, owner) if name in varied]
+        names.sort(key=lambda name: -len(swept_values(dataset, name)))
+        for x, y in combinations(names, 2):
+            if any(
+                map(all, zip(setting_texts(dataset, x), setting_texts(dataset, y), strict=True))
+            ):
+                return x, y
+    return None
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"\W", "_", name)

@@ -1,0 +1,83 @@
+"""Figures for scripts and notebooks.
+
+Each function draws on `ax` and returns it, or without one returns a new pyplot figure. Keywords
+pick configurations: `agent="EBQL"`, `env="chain"`, `members=[3, 10]`.
+"""
+
+from itertools import chain
+from typing import Any
+
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jaxrl_bias.core.errors import match_name, require
+from jaxrl_bias.results.dataset import metric_names, swept_names
+from jaxrl_bias.results.figures.curves import curve_panels
+from jaxrl_bias.results.figures.maps import draw_map, draw_maps, find_leads
+from jaxrl_bias.results.figures.panels import Panel, draw_rows, draw_together
+from jaxrl_bias.results.figures.selection import select
+from jaxrl_bias.results.figures.sheet import in_rows
+from jaxrl_bias.results.figures.style import styled
+from jaxrl_bias.results.figures.sweeps import sweep_panels
+
+
+def plot(dataset: xr.Dataset, metric: str, ax: Axes | None = None, **which: Any) -> Axes | Figure:
+    """A metric's mean and 95% interval over training, with a panel for each environment."""
+    metric, selection = _metric(dataset, metric), select(dataset, which)
+    panels = list(chain(*curve_panels(dataset, metric, selection).values()))
+    require(panels, f"{metric} has no values for these configurations")
+    return _show(panels, selection.note, ax)
+
+
+def plot_sweep(
+    dataset: xr.Dataset, metric: str, setting: str, ax: Axes | None = None, **which: Any
+) -> Axes | Figure:
+    """A final metric against a swept setting. Agents without that setting are levels."""
+    metric, setting = _scalar_metric(dataset, metric), _setting(dataset, setting)
+    selection = select(dataset, which, without=[setting])
+    return _show(sweep_panels(dataset, metric, setting, selection), selection.note, ax)
+
+
+def plot_map(
+    dataset: xr.Dataset, metric: str, x: str, y: str, ax: Axes | None = None, **which: Any
+) -> Axes | Figure:
+    """Which agent ends best over two swept settings; for one agent, the metric itself."""
+    metric, x, y = _scalar_metric(dataset, metric), _setting(dataset, x), _setting(dataset, y)
+    require(x != y, f"a map needs two different settings, got {x!r} twice")
+    found = find_leads(dataset, metric, x, y, which)
+    if ax is not None:
+        draw_map(ax, found)
+        return ax
+    with styled():
+        return draw_maps(found, _pyplot_figure)
+
+
+def _show(panels: list[Panel], note: str, ax: Axes | None) -> Axes | Figure:
+    if ax is not None:
+        draw_together(ax, panels, note)
+        return ax
+    with styled():
+        return draw_rows(in_rows(panels, 3), note, _pyplot_figure)
+
+
+def _pyplot_figure(**options: Any) -> Figure:
+    from matplotlib import pyplot  # on demand, because it picks a backend for the whole process
+
+    return pyplot.figure(**options)
+
+
+def _metric(dataset: xr.Dataset, name: str) -> str:
+    kind = dataset.attrs["kind"]
+    require(kind == "agents", f"the {kind} study has no agents' curves; its report has its figures")
+    return match_name(name, metric_names(dataset), "metric")
+
+
+def _scalar_metric(dataset: xr.Dataset, name: str) -> str:
+    metric = _metric(dataset, name)
+    require(metric in dataset, f"{metric} has several values a record; pick a metric that has one")
+    return metric
+
+
+def _setting(dataset: xr.Dataset, name: str) -> str:
+    return match_name(name, swept_names(dataset), "swept setting")

@@ -1,0 +1,48 @@
+"""The learnt Q(s, a) of a small MDP beside Q*."""
+
+import numpy as np
+import xarray as xr
+
+from jaxrl_bias.results.dataset import TABLE
+from jaxrl_bias.results.figures.panels import Panel, Series
+from jaxrl_bias.results.figures.selection import Selection
+from jaxrl_bias.results.figures.style import INK, Look
+from jaxrl_bias.results.final import Estimate, estimate
+
+_MOST_NAMED = 25
+
+
+def value_panels(dataset: xr.Dataset, selection: Selection) -> list[Panel]:
+    """A panel for each environment whose table was kept."""
+    learnt, truths = estimate(dataset, TABLE), dataset["q_star"].values
+    panels = []
+    for place, own in selection.panels.items():
+        tables = {label: learnt.at(configs[0]) for label, configs in own.items()}
+        truth = truths[next(iter(own.values()))[0]]
+        if np.isfinite(truth).any():
+            panels.append(_panel(place, tables, truth, selection.looks))
+    return panels
+
+
+def _panel(
+    title: str, tables: dict[str, Estimate], truth: np.ndarray, looks: dict[str, Look]
+) -> Panel:
+    legal = np.isfinite(truth)
+    states, actions = np.nonzero(legal)
+    if np.ptp(states) == 0:
+        x, widths, x_label, named = actions, np.ones(len(actions)), "Action", actions
+    else:  # a state's actions share the room about its number
+        widths = 0.84 / legal.sum(1)[states]
+        x = states - 0.42 + widths * (legal.cumsum(1)[legal] - 0.5)
+        x_label, named = "State, with its actions in order", np.unique(states)
+
+    series = [
+        Series(label, looks[label]._replace(linestyle="none"), x, table.at(legal), separate=True)
+        for label, table in tables.items()
+    ]
+    # One dash for each pair; the NaN lifts the pen.
+    ends = (x[:, None] + widths[:, None] * [-0.5, 0.5, np.nan]).ravel()
+    levels = Estimate(truth[legal].repeat(3), np.full_like(ends, np.nan))
+    series.append(Series("Q*", Look(INK), ends, levels))
+    ticks = {n: str(n) for n in named.tolist()} if len(named) <= _MOST_NAMED else None
+    return Panel(title, x_label, "Q(s, a)", series, ticks=ticks)

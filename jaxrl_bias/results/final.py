@@ -1,0 +1,95 @@
+"""Means over seeds with their 95% intervals, and where each configuration ended."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.special import stdtrit
+
+from jaxrl_bias.results.dataset import metric_names, time_axis
+from jaxrl_bias.results.naming import config_labels, panel_labels
+
+MISSING = "n/a"
+_TABLE_METRICS = ("return", "eval_return", "optimal_action", "bias", "rmse")
+
+
+class Estimate(NamedTuple):
+    mean: np.ndarray
+    margin: np.ndarray  # half of the 95% Student-t interval; NaN with fewer than two seeds
+
+    def at(self, index: Any) -> "Estimate":
+        return Estimate(self.mean[index], self.margin[index])
+
+
+class Ending(NamedTuple):
+    """For each configuration, the last record that any run has reached."""
+
+    record: np.ndarray
+    seeds: np.ndarray  # how many runs have reached it
+    diverged: np.ndarray  # how many of those have diverged
+
+
+def estimate(dataset: xr.Dataset, metric: str) -> Estimate:
+    """[configs, records, ...], over all seeds."""
+    mean, sem, count = (dataset[f"{metric}_{part}"].values for part in ("mean", "sem", "count"))
+    counts, places = np.unique(count, return_inverse=True)  # the quantile is slow; counts are few
+    return Estimate(mean, sem * stdtrit(counts - 1, 0.975)[places])
+
+
+def ending(dataset: xr.Dataset) -> Ending:
+    count, share = dataset["diverged_count"].values, dataset["diverged_mean"].fillna(0).values
+    last = _last(count > 0)
+    return Ending(last[1], count[last], np.rint(count * share)[last].astype(int))
+
+
+def final_estimate(dataset: xr.Dataset, metric: str) -> Estimate:
+    """[configs]: the latest that was measured, or NaN where every run has diverged since."""
+    latest = estimate(dataset, metric).at(_last(dataset[f"{metric}_count"].values > 0))
+    end = ending(dataset)
+    return Estimate(*np.where(end.diverged < end.seeds, latest, np.nan))
+
+
+def measured_metrics(dataset: xr.Dataset) -> list[str]:
+    """The metrics that have a value somewhere."""
+    return [name for name in metric_names(dataset) if dataset[f"{name}_count"].values.any()]
+
+
+def final_table(dataset: xr.Dataset) -> pd.DataFrame:
+    """Each configuration's final figures with their 95% intervals, as text."""
+    if dataset.attrs["kind"] != "agents":
+        from jaxrl_bias.results.figures.studies import study_table
+
+        return study_table(dataset)
+    end, unit, measured = ending(dataset), time_axis(dataset), measured_metrics(dataset)
+    columns = {"agent": config_labels(dataset), "env": panel_labels(dataset)}
+    if (end.record != dataset.sizes[unit] - 1).any() or not end.seeds.all():
+        columns[unit] = _counts(np.where(end.seeds, dataset[unit].values[end.record], 0))
+    for metric in _TABLE_METRICS:
+        if metric in measured:
+            columns[metric] = list(map(interval_text, *final_estimate(dataset, metric)))
+    return pd.DataFrame(columns | {"seeds": _counts(end.seeds), "diverged": _counts(end.diverged)})
+
+
+def interval_text(mean: float, margin: float) -> str:
+    """As in "0.123 ± 0.004": the digits that the margin leaves meaningful, and at most five."""
+    if math.isnan(mean):
+        return MISSING
+    if not margin > 0:
+        return f"{mean:z.5g} ± 0" if margin == 0 else f"{mean:z.4g}"
+    size = max(abs(mean), margin)
+    if not 1e-5 < size < 1e7:
+        return f"{mean:z.3g} ± {margin:.2g}"
+    decimals = max(-math.floor(math.log10(max(margin / 2, size / 1e4))), 0)
+    return f"{mean:z.{decimals}f} ± {margin:.{decimals}f}"
+
+
+def _last(present: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The index of each row's last true entry."""
+    rows, columns = present.shape
+    return np.arange(rows), columns - 1 - present[:, ::-1].argmax(1)
+
+
+def _counts(numbers: np.ndarray) -> list[str]:
+    return [f"{number:,}" for number in numbers]

@@ -1,0 +1,91 @@
+"""report.html, a page that needs no other file, and its figures as files of their own."""
+
+import base64
+import io
+import json
+from collections.abc import Iterable
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import xarray as xr
+
+from jaxrl_bias.core.errors import UserError
+from jaxrl_bias.results import store
+from jaxrl_bias.results.compare import compare
+from jaxrl_bias.results.dataset import time_axis
+from jaxrl_bias.results.figures.plates import agent_plates
+from jaxrl_bias.results.figures.studies import study_plates
+from jaxrl_bias.results.figures.style import Plate, styled
+from jaxrl_bias.results.final import ending, final_table
+from jaxrl_bias.results.seeds import Seeds
+
+# Without a date, the same results give the same files.
+_FORMATS = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
+
+
+def write_report(dataset: xr.Dataset, folder: Path) -> Path:
+    """Write report.html and figures/ into `folder`, and return the page's path."""
+    has_agents = dataset.attrs["kind"] == "agents"
+    with styled():
+        plates = agent_plates(dataset) if has_agents else study_plates(dataset)
+        figures = [_save(plate, folder / store.FIGURES) for plate in plates]
+    page = _template().render(
+        about=dataset.attrs,
+        versions=json.loads(dataset.attrs["versions"]),
+        alerts=list(_alerts(dataset)) if has_agents else [],
+        final=final_table(dataset),
+        figures=figures,
+        comparison=_comparison(dataset) if has_agents else None,
+    )
+    store.write_atomically(folder / store.REPORT, page.encode())
+    return folder / store.REPORT
+
+
+def _save(plate: Plate, folder: Path) -> dict[str, str]:
+    """Write a figure's files, and return what the page shows of it."""
+    files = {suffix: io.BytesIO() for suffix in _FORMATS}
+    for suffix, file in files.items():
+        plate.figure.savefig(file, format=suffix, dpi=200, metadata=_FORMATS[suffix])
+        store.write_atomically(folder / f"{plate.name}.{suffix}", file.getvalue())
+    image = base64.b64encode(files["svg"].getvalue()).decode()
+    return {"name": plate.name, "title": plate.title, "caption": plate.caption, "image": image}
+
+
+def _alerts(dataset: xr.Dataset) -> Iterable[tuple[str, str]]:
+    """What a reader must know before trusting the figures."""
+    end = ending(dataset)
+    if not dataset.attrs["complete"]:
+        runs = len(Seeds.parse(dataset.attrs["seeds"])) * dataset.sizes["config"]
+        finished = sum(len(Seeds.parse(s)) for s in dataset["finished_seeds"].values.tolist() if s)
+        unit = time_axis(dataset)
+        furthest = dataset[unit].values[end.record[end.seeds > 0]].max(initial=0)
+        yield (
+            "This sweep is unfinished.",
+            f"{finished:,} of {runs:,} runs are done, and the furthest has reached {unit} "
+            f"{furthest:,}. The command that began it will finish it.",
+        )
+    if diverged := end.diverged.sum():
+        yield (
+            f"{diverged:,} of {end.seeds.sum():,} runs diverged.",
+            "Each is left out of the means from then on, which flatters its agent. "
+            "The table counts them.",
+        )
+    if restarts := int(dataset["restarts"].sum()):
+        yield (
+            f"Episodes cut short by a restart: {restarts:,}.",
+            "Their simulators could not be saved, so those runs resumed on a fresh episode.",
+        )
+
+
+def _comparison(dataset: xr.Dataset) -> Any:
+    try:
+        return compare(dataset)
+    except UserError:  # there is nothing to compare, as with one agent or one seed
+        return None
+
+
+def _template() -> jinja2.Template:
+    source = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
+    return jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
