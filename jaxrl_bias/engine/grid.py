@@ -1,18 +1,18 @@
 """From an experiment to its checked configurations. Every mistake in a file is found here."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxrl_bias.agents import AGENTS, Agent
-from jaxrl_bias.core.errors import UserError, located, match_name, require
+from jaxrl_bias.core.errors import located, match_name, require
 from jaxrl_bias.core.settings import NonNegative, Positive, Settings, field_hints, field_values
-from jaxrl_bias.core.validation import accepts_code, convert, convert_table, match_keys, validated
+from jaxrl_bias.core.validation import convert, convert_table, match_keys
 from jaxrl_bias.engine import user_code
 from jaxrl_bias.engine.experiment import Experiment
+from jaxrl_bias.engine.reader import Reader, construct, spelt
 from jaxrl_bias.engine.sweeps import (
     Entries,
     Entry,
@@ -22,7 +22,7 @@ from jaxrl_bias.engine.sweeps import (
     require_size,
     require_table,
 )
-from jaxrl_bias.engine.tables import UNITS, Table, is_ours, name_of, storable
+from jaxrl_bias.engine.tables import UNITS, Table
 from jaxrl_bias.envs import Environment, registry
 from jaxrl_bias.results.seeds import Seeds
 from jaxrl_bias.rules import RULES, Rule
@@ -80,7 +80,7 @@ def expand(experiment: Experiment) -> Grid:
 
 class _Expansion:
     def __init__(self, document: Table, folder: Path) -> None:
-        self.document, self.folder = document, folder
+        self.document, self.reader = document, Reader(folder)
         self.metrics = self._metrics()
         self.defaults: Entries = {}  # of every environment so far
         self.offered: dict[str, None] = {}  # every setting of every agent so far
@@ -95,10 +95,10 @@ class _Expansion:
         naming, entries = partition(entries, ["name"])
         require(naming, "env: needs a name")
         classes = [(point["name"], self._env_class(point["name"])) for point in points(naming)]
-        special = self._special_cases([_spelt(entry, cls) for entry, (cls, _) in classes])
+        special = self._special_cases([spelt(entry, cls) for entry, (cls, _) in classes])
 
         for entry, (cls, given) in classes:
-            name = _spelt(entry, cls)
+            name = spelt(entry, cls)
             layers = [("", self.document), *([special[name]] if name in special else [])]
             own = entries | _layered(layers[1:], "env")
             yield from self._in_environment(name, cls, given, own, layers)
@@ -117,9 +117,9 @@ class _Expansion:
         envs = math.prod(len(entry.values) for entry in entries.values())
         agents: list[tuple[str, Table, Agent]] = []
         for point in points(entries):
-            settings, swept = self._settings(point, field_hints(cls))
+            settings, swept = self.reader.settings(point, field_hints(cls))
             with located("env"):
-                env = validated(_construct(cls, given | settings))
+                env = construct(cls, given | settings)
                 prepared = env.prepare()
             agents = agents or [
                 (label, *agent)
@@ -141,8 +141,8 @@ class _Expansion:
         _, table = partition(table, kinds)
         self.taken |= set(kinds)
         for kind in points(kinds):
-            cls = self._class(kind.get("type"), AGENTS, Agent) or AGENTS[default_type]
-            rule_class = self._class(kind.get("rule"), RULES, Rule)
+            cls = self.reader.subclass(kind.get("type"), AGENTS, Agent) or AGENTS[default_type]
+            rule_class = self.reader.subclass(kind.get("rule"), RULES, Rule)
             rule_given = {} if rule_class else field_values(cls.rule)
             rule_class = rule_class or type(cls.rule)
             agent_hints = {k: hint for k, hint in field_hints(cls).items() if k != "rule"}
@@ -161,13 +161,13 @@ class _Expansion:
             self.size += envs * math.prod(len(entry.values) for entry in entries.values())
             require_size(self.size)
             named = {"type": cls, "rule": rule_class}
-            swept_kinds = {key: _spelt(e, named[key]) for key, e in kind.items() if e.swept}
+            swept_kinds = {key: spelt(e, named[key]) for key, e in kind.items() if e.swept}
             for point in points(entries):
-                settings, swept = self._settings(point, hints)
+                settings, swept = self.reader.settings(point, hints)
                 of_rule = {key: settings.pop(key) for key in rule_hints if key in settings}
                 with located(f"agents.{label}"):
-                    rule = validated(_construct(rule_class, rule_given | of_rule))
-                    yield swept_kinds | swept, validated(_construct(cls, settings | {"rule": rule}))
+                    rule = construct(rule_class, rule_given | of_rule)
+                    yield swept_kinds | swept, construct(cls, settings | {"rule": rule})
 
     def _agent_tables(self, layers: list[Any]) -> dict[str, Entries]:
         tables: dict[str, Entries] = {}
@@ -192,36 +192,9 @@ class _Expansion:
                 special[name] = f'when."{name}".', match_keys(require_table(case), _PER_ENVIRONMENT)
         return special
 
-    def _settings(self, point: Entries, hints: Mapping[str, Any]) -> tuple[Table, Table]:
-        """A point's checked values, and the swept ones as they are shown."""
-        settings, swept = {}, {}
-        for entry in point.values():
-            with located(entry.table):
-                name = match_name(entry.key, hints, "key")
-            with located(f"{entry.table}.{name}"):
-                (value,) = entry.values
-                code = self._code(value) if accepts_code(hints[name]) else value
-                settings[name] = convert(code, hints[name])
-            if entry.swept:
-                swept[name] = storable(settings[name] if code is value else value)
-        return settings, swept
-
-    def _class(self, entry: Entry | None, known: Mapping[str, type], base: type) -> Any:
-        if entry is None:
-            return None
-        with located(f"{entry.table}.{entry.key}"):
-            cls = self._code(entry.values[0])
-            if isinstance(cls, str):
-                return known[match_name(cls, known, base.__name__.lower())]
-            require(
-                isinstance(cls, type) and issubclass(cls, base),
-                f"expected a name or a subclass of {base.__name__}, got {entry.values[0]!r}",
-            )
-            return cls
-
     def _env_class(self, entry: Entry) -> tuple[type[Environment], Table]:
         with located("env.name"):
-            return registry.lookup(self._code(entry.values[0]))
+            return registry.lookup(self.reader.code(entry.values[0]))
 
     def _metrics(self) -> dict[str, Any]:
         metrics = {}
@@ -229,11 +202,8 @@ class _Expansion:
             for name, value in require_table(self.document.get("metrics", {})).items():
                 with located(name):
                     require(name.isidentifier(), "a metric's name is letters, digits and _")
-                    metrics[name] = convert(self._code(value), Callable[..., Any] | None)
+                    metrics[name] = convert(self.reader.code(value), Callable[..., Any] | None)
         return metrics
-
-    def _code(self, value: Any) -> Any:
-        return user_code.resolve(value, self.folder) if user_code.is_reference(value) else value
 
 
 def _layered(layers: list[tuple[str, Table]], key: str) -> Entries:
@@ -257,19 +227,7 @@ def _timing(layers: list[tuple[str, Table]]) -> tuple[Schedule, Evaluation]:
     ), evaluation
 
 
-def _construct(cls: Any, settings: Table) -> Any:
-    for field in dataclasses.fields(cls):
-        if field.name not in settings and field.default is field.default_factory:  # both MISSING
-            raise UserError(f"needs a value for {field.name}")
-    return cls(**settings)
-
-
 def _default_type(env: Environment) -> str:
     if env.spaces.observations == "index":
         return "tabular"
     return "sac" if env.spaces.continuous else "dqn"
-
-
-def _spelt(entry: Entry, cls: type) -> str:
-    """Our own name for a class, and the user's for theirs."""
-    return name_of(cls) if is_ours(cls) else storable(entry.values[0])
