@@ -1,5 +1,7 @@
 """From curves to scores: which way is better, and what each run scored over a window."""
 
+import os
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -7,16 +9,23 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from jaxrl_bias.core.errors import match_name, require
+from jaxrl_bias.results import store
 from jaxrl_bias.results.dataset import metric_names, time_axis
 from jaxrl_bias.results.seeds import Seeds
 
 Direction = Literal["higher", "lower", "nearer zero"]
+Source = xr.Dataset | str | os.PathLike[str]
 
-# Each window's records, given their times and the time of the last.
+
+class Window(NamedTuple):
+    phrase: str
+    holds: Callable[[np.ndarray, np.ndarray], np.ndarray]  # of the records' times, and the last
+
+
 WINDOWS = {
-    "end": lambda times, last: times == last,
-    "last_tenth": lambda times, last: 10 * times > 9 * last,
-    "all": lambda times, last: times <= last,
+    "end": Window("at the end", lambda times, last: times == last),
+    "last_tenth": Window("over the last tenth", lambda times, last: 10 * times > 9 * last),
+    "all": Window("over the whole run", lambda times, last: times <= last),
 }
 _DIRECTIONS: dict[str, Direction] = {
     **dict.fromkeys(("return", "eval_return", "optimal_action"), "higher"),
@@ -43,36 +52,40 @@ def merit(metric: str, values: ArrayLike) -> np.ndarray:
 
 
 class Scores(NamedTuple):
-    """One configuration's finished runs, as far as their own curves were kept."""
+    """One configuration's finished runs. The arrays hold those whose own curves were kept."""
 
     seeds: np.ndarray
     values: np.ndarray  # NaN if the run diverged, or has no value in the window
     diverged: np.ndarray
-    times: np.ndarray  # of the window's records
-    finished: int  # kept or not
+    records: tuple[str, list[int]]  # the window's unit and times
+    finished: int
     unfinished: int
+    diverged_in_all: int
 
 
 def seed_scores(dataset: xr.Dataset, metric: str, window: str) -> list[Scores]:
-    """Each run's mean over the records of the window at which it has a value."""
-    seeds, times = dataset["seed"].values, dataset[time_axis(dataset)].values
-    planned = _seeds(dataset.attrs.get("seeds", ""))
+    """Each run's mean over those records of the window at which it has a value."""
+    unit, seeds = time_axis(dataset), dataset["seed"].values
+    times = dataset[unit].values
+    kept, planned = (_seeds(dataset.attrs.get(name, "")) for name in ("kept_seeds", "seeds"))
     scores = []
-    for curves, divergence, records, finished in zip(
+    for curves, divergence, divergences, records, finished in zip(
         dataset[metric].values,
         dataset["diverged"].values,
+        np.nan_to_num(dataset["diverged_mean"].values * dataset["diverged_count"].values),
         window_records(dataset, window),
         map(_seeds, dataset["finished_seeds"].values),
         strict=True,
     ):
-        rows = np.flatnonzero(np.isin(seeds, (finished & _span(seeds)).array()))
+        rows, last = np.searchsorted(seeds, (finished & kept).array()), records.nonzero()[0][-1]
         shown = curves[np.ix_(rows, records)]
-        values = _weighted_mean(shown, np.isfinite(shown))
-        diverged = divergence[rows, np.flatnonzero(records)[-1]] > 0
-        if metric != "diverged":  # its records from before it diverged would flatter it
+        values, diverged = _weighted_mean(shown, np.isfinite(shown)), divergence[rows, last] > 0
+        if metric != "diverged":  # a run's records from before it diverged would flatter it
             values[diverged] = np.nan
-        counts = len(finished), len(planned - finished)
-        scores.append(Scores(seeds[rows], values, diverged, times[records], *counts))
+        counts = len(finished), len(planned - finished), round(divergences[last])
+        scores.append(
+            Scores(seeds[rows], values, diverged, (unit, times[records].tolist()), *counts)
+        )
     return scores
 
 
@@ -86,11 +99,27 @@ def window_records(dataset: xr.Dataset, window: str) -> np.ndarray:
     """[config, time]: which of its own records each configuration has in the window."""
     times, recorded = dataset[time_axis(dataset)].values, dataset["recorded"].values
     last = (times * recorded).max(1, keepdims=True)
-    return recorded & WINDOWS[match_name(window, WINDOWS, "window")](times, last)
+    return recorded & WINDOWS[choose_window(window)].holds(times, last)
+
+
+def describe_score(metric: str, window: str) -> str:
+    return f"{metric} {WINDOWS[window].phrase}"
+
+
+def agent_results(source: Source) -> xr.Dataset:
+    """The dataset, or the one in a results folder, provided that it holds agents' runs."""
+    dataset = source if isinstance(source, xr.Dataset) else store.load(source)
+    kind = dataset.attrs.get("kind", "agents")
+    require(kind == "agents", f"a study of kind {kind!r} has no agents to compare")
+    return dataset
+
+
+def choose_window(window: str) -> str:
+    return match_name(window, WINDOWS, "window")
 
 
 def choose_metric(datasets: list[xr.Dataset], metric: str | None) -> str:
-    """The user's metric, or else the first of the usual ones that every configuration has."""
+    """The user's metric, or else the first of the usual ones that fewest configurations lack."""
     offered = [name for name in metric_names(datasets[0]) if all(name in d for d in datasets)]
     if metric is not None:
         return match_name(metric, offered, "metric")
@@ -113,7 +142,3 @@ def _weighted_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 def _seeds(text: str) -> Seeds:
     return Seeds.parse(text) if text else Seeds()
-
-
-def _span(seeds: np.ndarray) -> Seeds:
-    return Seeds.of([range(seeds.min(initial=0), seeds.max(initial=0) + 1)])

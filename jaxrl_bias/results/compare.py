@@ -1,0 +1,392 @@
+"""`jb.compare`: which differences between agents are real. docs/comparing.md has the method."""
+
+import json
+import math
+import os
+import tomllib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from jaxrl_bias.core.errors import UserError, located, match_name, require
+from jaxrl_bias.results import inference
+from jaxrl_bias.results.export import Tabulated, interval_text, listing, number_text
+from jaxrl_bias.results.naming import config_labels, panel_labels
+from jaxrl_bias.results.scores import (
+    Scores,
+    Source,
+    agent_results,
+    choose_metric,
+    choose_window,
+    describe_score,
+    direction,
+    merit,
+    seed_scores,
+)
+
+Reference = Mapping[str, Sequence[float]] | str | os.PathLike[str]
+
+UNCLEAR = "no clear difference"
+UNTESTED = "too few shared seeds"
+FEW_SEEDS = 30  # with fewer, intervals lean on the scores being roughly normal
+
+
+class Entry(NamedTuple):
+    """One configuration in its task."""
+
+    task: str
+    env: str
+    label: str
+    agent: str  # the label without its swept settings
+    scores: Scores
+
+    def __str__(self) -> str:
+        return f"{self.label} on {self.task}"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Comparison(Tabulated):
+    """docs/comparing.md lists the frames' columns."""
+
+    metric: str
+    window: str
+    confidence: float
+    scores: pd.DataFrame  # a row for each task and agent
+    differences: pd.DataFrame  # likewise, except for the baselines
+    aggregate: pd.DataFrame | None  # a row for each agent, if a reference was given
+    _notes: tuple[str, ...]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        score = describe_score(self.metric, self.window)
+        rows = self.scores.merge(self.differences, how="left", on=["task", "agent"])
+        shown = pd.DataFrame(map(self._task_cells, rows.itertuples()))
+        if not rows["diverged"].any():
+            del shown["diverged"]
+        tables = {
+            f"{task}: {score}": table.reset_index(drop=True)
+            for task, table in shown.groupby(rows["task"], sort=False)
+        }
+        if self.aggregate is not None:
+            cells = map(self._aggregate_cells, self.aggregate.itertuples())
+            tables[f"All tasks: normalised {score}"] = pd.DataFrame(cells)
+        return tables
+
+    def notes(self) -> list[str]:
+        return list(self._notes)
+
+    def _task_cells(self, row: Any) -> dict[str, str]:
+        cells = {"agent": row.agent, "mean": number_text(row.mean)}
+        if direction(self.metric) == "nearer zero":
+            cells["mean size"] = number_text(row.mean_size)
+        cells["seeds"] = f"{row.seeds if pd.isna(row.pairs) else row.pairs:,.0f}"
+        cells["diverged"] = f"{row.diverged:,} of {row.runs:,}"
+        cells |= self._verdict_cells(row)
+        if row.diverged_pairs > 0:
+            cells["verdict"] += " where neither diverged"
+        if row.verdict == UNCLEAR and math.isfinite(row.seeds_needed):
+            cells["verdict"] += f"; about {row.seeds_needed:,.0f} seeds would tell"
+        return cells
+
+    def _aggregate_cells(self, row: Any) -> dict[str, str]:
+        iqm = interval_text(row.iqm, row.iqm_low, row.iqm_high)
+        cells = {"agent": row.agent, "interquartile mean": iqm, "seeds": f"{row.seeds:,}"}
+        return cells | self._verdict_cells(row)
+
+    def _verdict_cells(self, row: Any) -> dict[str, str]:
+        better, _ = _verdicts(self.metric)
+        return {
+            "difference": interval_text(row.difference, row.low, row.high, sign="+"),
+            f"P({better})": "" if pd.isna(row.improvement) else f"{row.improvement:.2f}",
+            "verdict": "baseline" if pd.isna(row.verdict) else row.verdict,
+        }
+
+
+def compare(
+    *sources: Source,
+    metric: str | None = None,
+    baseline: str | None = None,
+    window: str = "last_tenth",
+    reference: Reference | None = None,
+    confidence: float = 0.95,
+) -> Comparison:
+    """Compare every agent with the baseline, by default the first, in each task.
+
+    `sources` are datasets or results folders. A run's score is its mean of `metric` over `window`:
+    "end", "last_tenth" or "all". `reference` gives each task's (low, high) scores, or names a TOML
+    file of them, and adds a comparison across tasks.
+    """
+    require(sources, "give at least one dataset or results folder")
+    require(0 < confidence < 1, f"confidence lies between 0 and 1, as 0.95 does; got {confidence}")
+    datasets = [agent_results(source) for source in sources]
+    metric, window = choose_metric(datasets, metric), choose_window(window)
+    entries = _pool(dict(zip(_source_names(sources), datasets, strict=True)), metric, window)
+    tasks = _baseline_first(entries, baseline)
+    differences = _differences(tasks, metric, 1 - confidence)
+    notes = [*_method_notes(differences, metric, confidence), *_data_notes(entries, tasks, metric)]
+    aggregate = None
+    if reference is not None:
+        aggregate, more = _aggregate(tasks, _read_reference(reference), metric, 1 - confidence)
+        notes += more
+    scores = pd.DataFrame(_score_row(entry) for task in tasks for entry in task)
+    return Comparison(metric, window, confidence, scores, differences, aggregate, tuple(notes))
+
+
+def _source_names(sources: Sequence[Source]) -> list[str]:
+    """The shortest of three kinds of name that tells the sources apart."""
+    paths = [s.attrs.get("name", "") if isinstance(s, xr.Dataset) else str(s) for s in sources]
+    kinds = [Path(path).name for path in paths], paths, [f"#{i + 1}" for i in range(len(paths))]
+    return next(names for names in kinds if len(set(names) - {""}) == len(sources))
+
+
+def _pool(datasets: Mapping[str, xr.Dataset], metric: str, window: str) -> list[Entry]:
+    """Sources share a task if its settings are equal, whether or not they swept them."""
+    tasks: dict[str, str] = {}  # the names of earlier sources' tasks, by their settings
+    pooled = []
+    for source, dataset in datasets.items():
+        found, taken = {}, set(tasks.values())
+        for panel, label, scores, (env, agent, settings) in zip(
+            panel_labels(dataset),
+            config_labels(dataset),
+            seed_scores(dataset, metric, window),
+            np.transpose([dataset[name].values for name in ("env", "agent", "settings")]).tolist(),
+            strict=True,
+        ):
+            key = json.dumps(json.loads(settings).get("env", panel), sort_keys=True)
+            found[key] = tasks.get(key, f"{panel} ({source})" if panel in taken else panel)
+            pooled.append((source, Entry(found[key], env, label, agent, scores)))
+        tasks |= found
+    uses = Counter((entry.task, entry.label) for _, entry in pooled)
+    clashing = {label for (_, label), count in uses.items() if count > 1}
+    return [
+        entry._replace(label=f"{entry.label} ({source})") if entry.label in clashing else entry
+        for source, entry in pooled
+    ]
+
+
+def _baseline_first(entries: Sequence[Entry], baseline: str | None) -> list[list[Entry]]:
+    """The entries of each task that has the baseline. An agent stands for its first setting."""
+    names = dict.fromkeys(name for entry in entries for name in (entry.label, entry.agent))
+    name = entries[0].agent if baseline is None else match_name(baseline, names, "baseline")
+    by_task: dict[str, list[Entry]] = {}
+    for entry in entries:
+        by_task.setdefault(entry.task, []).append(entry)
+    tasks = []
+    for task in by_task.values():
+        matches = [e for e in task if e.label == name] + [e for e in task if e.agent == name]
+        if matches:
+            tasks.append([matches[0], *(entry for entry in task if entry is not matches[0])])
+    require(
+        any(rivals for _, *rivals in tasks),
+        f"nothing to compare: no task has a second agent or setting beside {name}",
+    )
+    return tasks
+
+
+def _score_row(entry: Entry) -> dict[str, Any]:
+    values = entry.scores.values[~np.isnan(entry.scores.values)]
+    return {
+        "task": entry.task,
+        "agent": entry.label,
+        "mean": values.mean() if len(values) else math.nan,
+        "mean_size": np.abs(values).mean() if len(values) else math.nan,
+        "seeds": len(values),
+        "runs": entry.scores.finished,
+        "diverged": entry.scores.diverged_in_all,
+    }
+
+
+def _on_shared_seeds(entries: Sequence[Entry], metric: str) -> tuple[np.ndarray, np.ndarray]:
+    """Merits [entries, seeds], and which runs lack one because they diverged."""
+    scores = [entry.scores for entry in entries]
+    shared = reduce(lambda a, b: np.intersect1d(a, b, True), (own.seeds for own in scores))
+    runs = [(own, np.searchsorted(own.seeds, shared)) for own in scores]
+    merits = merit(metric, [own.values[rows] for own, rows in runs])
+    return merits, np.isnan(merits) & [own.diverged[rows] for own, rows in runs]
+
+
+def _differences(tasks: Sequence[list[Entry]], metric: str, risk: float) -> pd.DataFrame:
+    pairs = [(baseline, rival) for baseline, *rivals in tasks for rival in rivals]
+    rows, gains = [], {}
+    for index, (baseline, rival) in enumerate(pairs):
+        merits, diverged = _on_shared_seeds((baseline, rival), metric)
+        scored = ~np.isnan(merits).any(0)
+        row = {
+            "task": rival.task,
+            "agent": rival.label,
+            "baseline": baseline.label,
+            "pairs": scored.sum(),
+            "diverged_pairs": diverged.any(0).sum(),
+        }
+        if scored.sum() > 1:
+            gains[index] = inference.mean_estimate((merits[1] - merits[0])[scored])
+            theirs, ours = (runs[~np.isnan(runs)] for runs in np.where(diverged, -np.inf, merits))
+            row["improvement"] = inference.probability_of_improvement(ours, theirs)
+        rows.append(row)
+    if not gains:
+        raise UserError(f"nothing to compare: {_why_untested(*pairs[0], metric)}")
+
+    shared_risk = risk / len(gains)  # Bonferroni's correction
+    falling = direction(metric) in ("lower", "nearer zero")
+    for index, gain in gains.items():
+        rows[index] |= _judge(gain, shared_risk, metric, sign=-1 if falling else 1)
+        rows[index]["seeds_needed"] = gain.seeds_needed(shared_risk)
+    return pd.DataFrame(rows).fillna({"verdict": UNTESTED})
+
+
+def _judge(gain: inference.Estimate, risk: float, metric: str, sign: int = 1) -> dict[str, Any]:
+    """The verdict is read off the interval. `sign` turns merit back into the metric's units."""
+    least, most = gain.interval(risk)
+    better, worse = _verdicts(metric)
+    low, high = sorted((sign * least, sign * most))
+    verdict = better if least > 0 else worse if most < 0 else UNCLEAR
+    return {"difference": sign * gain.value, "low": low, "high": high, "verdict": verdict}
+
+
+def _verdicts(metric: str) -> tuple[str, str]:
+    return ("better", "worse") if direction(metric) else ("higher", "lower")
+
+
+def _why_untested(baseline: Entry, rival: Entry, metric: str) -> str:
+    for entry in (baseline, rival):
+        scores = entry.scores
+        if scores.finished < 2:
+            cure = "finish the run" if scores.unfinished else "run at least 2"
+            return f"{entry} has {'one' if scores.finished else 'no'} finished seed; {cure}"
+        if len(scores.seeds) < 2:
+            return f"{entry} kept the curves of fewer than 2 seeds; raise curves_megabytes"
+        if np.isfinite(scores.values).sum() < 2:
+            cause = "diverged" if scores.diverged.any() else f"have no {metric} in the window"
+            return f"the runs of {entry} {cause}"
+    return f"{baseline.label} and {rival} have fewer than 2 shared seeds; run them on the same ones"
+
+
+def _read_reference(reference: Reference) -> Mapping[str, Any]:
+    if isinstance(reference, Mapping):
+        return reference
+    try:
+        return tomllib.loads(Path(reference).expanduser().read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{reference}: cannot be read as TOML: {error}") from None
+
+
+def _reference_merits(reference: Mapping[str, Any], entry: Entry, metric: str) -> np.ndarray:
+    """The merits that count as 0 and 1 in the entry's task. An environment covers its tasks."""
+    with located("reference"):
+        name = entry.env if entry.env in reference and entry.task not in reference else entry.task
+        given = reference[match_name(name, reference, "task")]
+        try:
+            worst, best = ends = np.sort(merit(metric, np.array(given, float)))
+        except (TypeError, ValueError):
+            raise UserError(f"{name}: expected [low, high], got {given!r}") from None
+        require(
+            ends.ndim == 1 and np.isfinite(ends).all() and worst < best,
+            f"{name}: expected two finite scores, one better than the other, got {given!r}",
+        )
+    return ends
+
+
+def _aggregate(
+    tasks: Sequence[list[Entry]], reference: Mapping[str, Any], metric: str, risk: float
+) -> tuple[pd.DataFrame, list[str]]:
+    """The interquartile means of the agents that every task has, and notes on them."""
+    labelled = [{entry.label: entry for entry in task} for task in tasks]
+    labels = [label for label in labelled[0] if all(label in task for task in labelled)]
+    require(
+        tasks[0][0].label in labels and len(labels) > 1,
+        "reference: comparing across tasks needs the baseline and another agent in every task",
+    )
+    entries = [task[label] for label in labels for task in labelled]
+    merits, diverged = (
+        x.reshape(len(labels), len(tasks), -1) for x in _on_shared_seeds(entries, metric)
+    )
+    worst, best = np.transpose([_reference_merits(reference, task[0], metric) for task in tasks])
+    scores = (merits - worst[:, None]) / (best - worst)[:, None]
+    scores = np.where(diverged, np.nanmin(scores, (0, 2), keepdims=True, initial=0), scores)
+    scores = scores[..., ~np.isnan(scores).any((0, 1))]
+    require(scores.shape[2] > 1, "reference: the tasks and agents have fewer than 2 shared seeds")
+
+    rows: list[dict[str, Any]] = []
+    estimates = inference.interquartile_estimates(scores)
+    for label, own, iqm, gain in zip(labels, scores, *estimates, strict=True):
+        low, high = iqm.interval(risk)
+        row = {
+            "agent": label,
+            "seeds": iqm.seeds,
+            "iqm": iqm.value,
+            "iqm_low": low,
+            "iqm_high": high,
+        }
+        if rows:
+            row |= _judge(gain, risk / (len(labels) - 1), metric)
+            chances = map(inference.probability_of_improvement, own, scores[0])
+            row["improvement"] = np.mean(list(chances))
+        rows.append(row)
+    notes = [
+        "Across tasks, each task's reference scores count as 0 (the worse) and 1, and only seeds "
+        "scored in every task are used. Intervals come from a stratified bootstrap; those of the "
+        "differences are corrected for their own number."
+    ]
+    if diverged.any():
+        notes.append("There a diverged run scores 0, or its task's worst score if that is lower.")
+    if partial := listing(label for task in labelled for label in task if label not in labels):
+        notes.append(f"Not in every task, and so left out there: {partial}.")
+    return pd.DataFrame(rows), notes
+
+
+def _method_notes(differences: pd.DataFrame, metric: str, confidence: float) -> Iterator[str]:
+    tested = differences[differences["verdict"] != UNTESTED]
+    corrected = f", corrected so that all {len(tested):,} hold together" if len(tested) > 1 else ""
+    yield (
+        f"Differences are from {listing(differences['baseline'])}, paired by seed, with "
+        f"{100 * confidence:g}% intervals{corrected}. P({_verdicts(metric)[0]}) is the chance that "
+        f"one run is {_verdicts(metric)[0]} than one of the baseline's."
+    )
+    yield {
+        None: f"It is not known whether more {metric} is better, so verdicts say higher or lower.",
+        "nearer zero": f"Nearer zero is better, so the size of each run's {metric} is compared.",
+    }.get(direction(metric), f"The {direction(metric)} the {metric}, the better.")
+    if (tested["verdict"] == UNCLEAR).any():
+        yield (
+            "No clear difference does not mean equal. The number of seeds that would tell is "
+            "rough: it takes the measured difference for the true one."
+        )
+    if np.isinf(tested["low"]).any():
+        yield "An interval is unbounded where a few seeds all gave the very same difference."
+    if tested["pairs"].min() < FEW_SEEDS:
+        yield f"Below {FEW_SEEDS} seeds, rare failures or skewed scores can fool an interval."
+
+
+def _data_notes(
+    entries: Sequence[Entry], tasks: Sequence[list[Entry]], metric: str
+) -> Iterator[str]:
+    """Every way in which the comparison rests on less than all that was planned."""
+    if unfinished := sum(entry.scores.unfinished for entry in entries):
+        yield f"Unfinished runs are left out: {unfinished:,} of them."
+    if cut := [e.scores for e in entries if len(e.scores.seeds) < e.scores.finished]:
+        yield (
+            f"Only {len(cut[0].seeds):,} of {cut[0].finished:,} seeds are used: those whose own "
+            "curves were kept. Raise curves_megabytes in the experiment to keep more."
+        )
+    if diverged := listing(str(entry) for entry in entries if entry.scores.diverged_in_all):
+        effect = " They are left out of means and differences, and count as losses in P."
+        yield f"Runs diverged in {diverged}.{'' if metric == 'diverged' else effect}"
+    if missing := listing(
+        str(e) for e in entries if (np.isnan(e.scores.values) & ~e.scores.diverged).any()
+    ):
+        yield f"Runs with no {metric} in the window are left out, in: {missing}."
+    if uneven := listing(
+        first.task
+        for first, *rest in tasks
+        if any(entry.scores.records != first.scores.records for entry in rest)
+    ):
+        yield f"Agents were scored at different times, which may be unfair, in: {uneven}."
+    compared = {baseline.task for baseline, *_ in tasks}
+    if skipped := listing(entry.task for entry in entries if entry.task not in compared):
+        yield f"Left out, because the baseline was not run there: {skipped}."
