@@ -1,0 +1,245 @@
+"""`jb.best`: each agent's best swept setting, and the experiment that confirms it."""
+
+import json
+import tomllib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from jaxrl_bias.core.errors import located, match_name, require
+from jaxrl_bias.engine.experiment import Experiment
+from jaxrl_bias.engine.tables import Table
+from jaxrl_bias.results.dataset import swept_names
+from jaxrl_bias.results.export import Tabulated, listing, number_text
+from jaxrl_bias.results.naming import config_labels, value_text
+from jaxrl_bias.results.scores import (
+    Source,
+    agent_results,
+    choose_metric,
+    choose_window,
+    describe_score,
+    direction,
+    mean_scores,
+    merit,
+    seed_scores,
+)
+from jaxrl_bias.results.seeds import Seeds
+from jaxrl_bias.rules import RULES
+
+_COLUMNS = ["env", "agent", "settings", "score", "diverged", "tried", "edges"]
+_SIGNS = {"higher": 1, "lower": -1}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Best(Tabulated):
+    """docs/comparing.md lists the columns of `winners`."""
+
+    metric: str
+    window: str
+    winners: pd.DataFrame  # a row for each environment and agent
+    experiment: Experiment  # runs the winners on fresh seeds
+    _notes: tuple[str, ...]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        score = "mean size" if direction(self.metric) == "nearer zero" else "mean"
+        cells = (
+            {
+                "env": row.env,
+                "agent": row.agent,
+                "best setting": " ".join(f"{k}={value_text(v)}" for k, v in row.settings.items()),
+                score: number_text(row.score),
+                "settings tried": f"{row.tried:,}",
+                "at the grid's edge": ", ".join(row.edges),
+            }
+            for row in self.winners.itertuples()
+        )
+        return {f"Best by {describe_score(self.metric, self.window)}": pd.DataFrame(cells)}
+
+    def notes(self) -> list[str]:
+        return list(self._notes)
+
+
+def best(
+    source: Source,
+    metric: str | None = None,
+    window: str = "last_tenth",
+    seeds: int | str | range | None = None,
+    *,
+    better: str | None = None,
+) -> Best:
+    """Pick each agent's best swept setting in each environment, from a dataset or its folder.
+
+    `seeds` confirm the winners: a count or "A:B", by default as many as the tuning used. `better`
+    is "higher" or "lower", for a metric of the user's own.
+    """
+    dataset = agent_results(source)
+    require(swept_names(dataset, "agent"), "nothing to tune: no agent's setting is swept")
+    require(dataset.attrs["complete"], "the sweep is unfinished; run it again to finish it")
+    metric, window = choose_metric([dataset], metric), choose_window(window)
+    require(not (better and direction(metric)), f"better: a {direction(metric)} {metric} is better")
+    sign = _SIGNS[match_name(better or "higher", _SIGNS, "direction")]
+
+    candidates = _candidates(dataset, metric, window)
+    candidates["merit"] = sign * merit(metric, candidates["score"])
+    grids = candidates.groupby(["env", "agent"], sort=False)
+    winners = pd.DataFrame(_winner(grid, metric) for _, grid in grids)
+    with located("seeds"):
+        fresh = _fresh_seeds(Seeds.parse(dataset.attrs["seeds"]), seeds)
+    notes = [
+        "A winner's score is flattered by its having been picked. To measure it fairly, run "
+        f".experiment, which uses the fresh seeds {fresh}.",
+        *_warnings(dataset, candidates, winners, metric),
+    ]
+    if not (better or direction(metric)):
+        notes.append(f'The highest {metric} was taken as the best; else give better="lower".')
+    experiment = _confirmation(dataset, winners, fresh)
+    return Best(metric, window, winners[_COLUMNS], experiment, tuple(notes))
+
+
+def _candidates(dataset: xr.Dataset, metric: str, window: str) -> pd.DataFrame:
+    """A row for each environment and setting of an agent, averaged over the environment's tasks.
+
+    [when] cannot tell one environment's tasks apart, so they must share a winner.
+    """
+    axes = {name: dataset[name].values.tolist() for name in swept_names(dataset, "agent")}
+    configs = pd.DataFrame({
+        "env": dataset["env"].values,
+        "agent": dataset["agent"].values,
+        "label": config_labels(dataset),
+        "config": range(dataset.sizes["config"]),
+        "score": _scores(dataset, metric, window),
+        "diverged": mean_scores(dataset, "diverged", "end"),
+    })  # fmt: skip
+    candidates = configs.groupby(["env", "agent", "label"], sort=False, as_index=False).agg(
+        config=("config", "first"),
+        score=("score", lambda scores: scores.mean(skipna=False)),
+        diverged=("diverged", "mean"),
+    )
+    candidates["settings"] = [
+        {
+            name.removeprefix("agent."): _as_written(values[config])
+            for name, values in axes.items()
+            if value_text(values[config])
+        }
+        for config in candidates["config"]
+    ]
+    return candidates
+
+
+def _scores(dataset: xr.Dataset, metric: str, window: str) -> np.ndarray:
+    """[config]: what `compare` would rank by, but over all seeds where their statistics allow."""
+    runs = seed_scores(dataset, metric, window)
+    by_size = direction(metric) == "nearer zero"
+    if not by_size and any(len(own.seeds) < own.finished for own in runs):
+        return mean_scores(dataset, metric, window)
+    values = pd.DataFrame(np.stack([own.values for own in runs]))
+    return (values.abs() if by_size else values).mean(axis=1).to_numpy()
+
+
+def _as_written(coordinate: float | str) -> Any:
+    """A coordinate holds whole numbers as floats, and lists and booleans as JSON."""
+    if not isinstance(coordinate, str):
+        return int(coordinate) if coordinate % 1 == 0 else coordinate
+    with suppress(ValueError):
+        return json.loads(coordinate)
+    return coordinate
+
+
+def _winner(grid: pd.DataFrame, metric: str) -> dict[str, Any]:
+    """The best of the settings that diverged least, since only their survivors have a score."""
+    scored, first = grid.dropna(subset="merit"), grid.iloc[0]
+    require(
+        len(scored),
+        f"no setting of {first['agent']} has a score on {first['env']}: its runs diverged, have no "
+        f"{metric} in the window, or kept no curves",
+    )
+    winner = scored.sort_values(["diverged", "merit"], ascending=[True, False]).iloc[0].to_dict()
+    axes = {name: [own.get(name) for own in grid["settings"]] for name in winner["settings"]}
+    edges = [name for name, axis in axes.items() if _is_edge(winner["settings"][name], axis)]
+    return winner | {"tried": len(grid), "edges": edges}
+
+
+def _is_edge(value: Any, axis: list[Any]) -> bool:
+    numbers = {number for number in axis if type(number) in (int, float)}
+    is_number = type(value) in (int, float)
+    return is_number and len(numbers) > 1 and value in (min(numbers), max(numbers))
+
+
+def _warnings(
+    dataset: xr.Dataset, candidates: pd.DataFrame, winners: pd.DataFrame, metric: str
+) -> Iterator[str]:
+    def names(rows: pd.DataFrame) -> str:
+        return listing(rows["label"] + " on " + rows["env"])
+
+    if at_edge := names(winners[winners["edges"].map(bool)]):
+        yield f"At the edge of its grid, so a better setting may lie beyond: {at_edge}."
+    if winners["tried"].groupby(winners["env"]).nunique().max() > 1:
+        yield "Some agents tried more settings than others, which favours them."
+    if len(candidates) < dataset.sizes["config"]:
+        yield "Scores are averaged over an environment's swept settings, which share one winner."
+    if diverged := names(candidates[candidates["diverged"] > 0]):
+        yield f"Runs diverged in {diverged}. A setting that diverged less wins, whatever its score."
+    if unscored := names(candidates[candidates["score"].isna()]):
+        yield f"Passed over for lack of a score: {unscored}."
+    kept, used = dataset.sizes["seed"], len(Seeds.parse(dataset.attrs["seeds"]))
+    if direction(metric) == "nearer zero" and kept < used:
+        yield f"Only {kept:,} of {used:,} seeds are used: sizes need each run's own curve."
+
+
+def _fresh_seeds(used: Seeds, wanted: int | str | range | None) -> Seeds:
+    text = f"{wanted.start}:{wanted.stop}" if isinstance(wanted, range) else str(wanted)
+    seeds = used if wanted is None else Seeds.parse(text)
+    if ":" in text:
+        require(not seeds & used, f"{seeds & used} picked the winners, so cannot confirm them")
+        return seeds
+    start = used.ranges[-1].stop
+    return Seeds.parse(f"{start}:{start + len(seeds)}")
+
+
+def _confirmation(dataset: xr.Dataset, winners: pd.DataFrame, seeds: Seeds) -> Experiment:
+    """The stored experiment, with each winner's settings in place of the agents' sweeps."""
+    tuning = Experiment(**tomllib.loads(dataset.attrs["experiment"]))
+    file = dataset.encoding.get("source")
+    folder = Path(file).parent if file else Path("results", tuning.name)
+    document, name = tuning.document, f"{tuning.name}_confirmation"
+    document["name"] = f"{name}_again" if name == folder.name else name
+    if "code_folder" in document:  # stored relative to the results
+        document["code_folder"] = str((folder / document["code_folder"]).resolve())
+
+    has_losing_rules = {"rule", "type"} & {*swept_names(dataset, "agent")}
+    taken = _defaults_taken(dataset, winners) if has_losing_rules else None
+    for scope in (document, *document.get("when", {}).values()):
+        _drop_sweeps(scope, taken)
+    changes: Table = {"seeds": str(seeds)}
+    for row in winners.itertuples():
+        when = ("when", row.env) if winners["env"].nunique() > 1 else ()
+        for key, value in row.settings.items():
+            path = (json.dumps(part, ensure_ascii=False) for part in (*when, "agents", row.agent))
+            changes[".".join([*path, key])] = value
+    return tuning.override(changes)
+
+
+def _defaults_taken(dataset: xr.Dataset, winners: pd.DataFrame) -> set[str]:
+    """The settings that some winner would take from [defaults]."""
+    taken: set[str] = set()
+    for settings in dataset["settings"].values[winners["config"]]:
+        agent = json.loads(settings)["agent"]
+        taken |= agent.keys() - set(getattr(RULES.get(agent["rule"]), "defining", ()))
+    return taken
+
+
+def _drop_sweeps(scope: Table, taken: set[str] | None) -> None:
+    """Also drop the defaults that are not `taken`, since one that nobody takes is refused."""
+    sections = {key.casefold(): value for key, value in scope.items()}
+    defaults = sections.get("defaults", {})
+    for table in (defaults, *sections.get("agents", {}).values()):
+        for key in list(table):
+            is_idle = table is defaults and taken is not None and key.casefold() not in taken
+            if is_idle or key.casefold() == "sweep":
+                del table[key]
