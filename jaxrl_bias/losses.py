@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxrl_bias.core.control import sum_over
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.validation import is_concrete
 from jaxrl_bias.rules import TQC, Rule
@@ -89,8 +90,12 @@ def regression(
 def categorical_projection(atoms: Array, probabilities: Array, support: Array) -> Array:
     """C51's projection: each atom's probability, shared between its neighbours on an even `support`."""
     inside = jnp.clip(atoms, support[0], support[-1])
-    distance = jnp.abs(inside[..., None] - support) / (support[1] - support[0])
-    return (probabilities[..., None] * jnp.maximum(1 - distance, 0)).sum(-2)
+    spacing = support[1] - support[0]
+
+    def shared(atom: Array, probability: Array) -> Array:
+        return probability[..., None] * jnp.maximum(1 - jnp.abs(atom[..., None] - support) / spacing, 0)
+
+    return sum_over(shared, jnp.moveaxis(inside, -1, 0), jnp.moveaxis(probabilities, -1, 0))
 
 
 def _huber(error: Array) -> Array:
@@ -98,25 +103,25 @@ def _huber(error: Array) -> Array:
     return clipped * (error - clipped / 2)
 
 
-def _tilted(predicted: Array, targets: Array, masses: Array) -> tuple[Array, Array]:
-    """Each target's error [..., n, atoms], and the weight that each quantile gives it."""
-    count = predicted.shape[-1]
-    quantiles = (jnp.arange(count) + 0.5) / count
-    error = targets[..., :, None] - predicted[..., None, :]
-    return error, masses[..., :, None] * jnp.where(error < 0, 1 - quantiles, quantiles)
+def _loss_and_slope(predicted: Array, targets: Array, masses: Array) -> tuple[Array, Array]:
+    """Each predicted quantile's loss against all the targets, and its derivative."""
+    quantiles = (jnp.arange(predicted.shape[-1]) + 0.5) / predicted.shape[-1]
+
+    def against(target: Array, mass: Array) -> tuple[Array, Array]:
+        error = target[..., None] - predicted
+        weight = mass[..., None] * jnp.where(error < 0, 1 - quantiles, quantiles)
+        return weight * _huber(error), -weight * jnp.clip(error, -1, 1)
+
+    return sum_over(against, jnp.moveaxis(targets, -1, 0), jnp.moveaxis(masses, -1, 0))
 
 
 @jax.custom_jvp
 def _quantile_huber(predicted: Array, targets: Array, masses: Array) -> Array:
-    error, weight = _tilted(predicted, targets, masses)
-    return (weight * _huber(error)).sum(-2)
+    return _loss_and_slope(predicted, targets, masses)[0]
 
 
 @_quantile_huber.defjvp
-def _quantile_huber_jvp(
-    primals: tuple[Array, ...], tangents: tuple[Array, ...]
-) -> tuple[Array, Array]:
+def _quantile_huber_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     # In closed form, the backward pass need not store the error of every pair of atoms.
-    error, weight = _tilted(*primals)
-    slope = -(weight * jnp.clip(error, -1, 1)).sum(-2)
-    return _quantile_huber(*primals), slope * tangents[0]
+    loss, slope = _loss_and_slope(*primals)
+    return loss, slope * tangents[0]

@@ -32,7 +32,7 @@ class Dense(nn.Module):
         def affine(name: str, x: Array, init: Callable[..., Array]) -> Array:
             kernel = self.param(f"{name}kernel", init, (fan_in, self.features))
             bias = self.param(f"{name}bias", init, (self.features,))
-            return x.astype(self.dtype) @ kernel.astype(self.dtype) + bias.astype(self.dtype)
+            return _matmul(x.astype(self.dtype), kernel.astype(self.dtype)) + bias.astype(self.dtype)
 
         y = affine("", x, uniform)
         if self.noise is None or not (self.has_rng("noise") or self.is_initializing()):
@@ -94,3 +94,19 @@ def patches(images: Array, kernel: int, stride: int) -> Array:
         for j in range(span)
     ]
     return jnp.concatenate(shifted, -1)
+
+
+@jax.custom_vjp
+def _matmul(x: Array, kernel: Array) -> Array:
+    return x @ kernel
+
+
+def _matmul_backward(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    # JAX's own rule computes the kernel's gradient transposed, and an optimiser that has to read
+    # it across the grain takes longer than the matmuls do.
+    x, kernel = inputs
+    batch = tuple(range(x.ndim - 1))
+    return gradient @ kernel.T, jnp.tensordot(x, gradient, (batch, batch))
+
+
+_matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxrl_bias.agents.base import Agent, Decision, Transition
 from jaxrl_bias.core import randomness, ranking
+from jaxrl_bias.core.control import sum_over
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.settings import Fraction, NonNegative
 from jaxrl_bias.envs.base import Environment
@@ -197,10 +198,13 @@ def blend(own: Array, target: Array, masses: Array, rate: ArrayLike) -> Array:
         return own + rate * ((target * masses).sum() - own)
     atoms = jnp.concatenate([own, target])
     mass = jnp.concatenate([jnp.full(bins, 1 - rate), rate * bins * masses])  # one unit a bin
-    low = ranking.mass_before(atoms, mass)[:, None] - jnp.arange(bins)
-    overlap = jnp.clip(low + mass[:, None], 0, 1) - jnp.clip(low, 0, 1)
-    # As a change to the old atoms, so that equal values stay exactly equal.
-    return own + (overlap * (atoms[:, None] - own)).sum(0)
+
+    def pull(atom: Array, mass: Array, before: Array) -> Array:
+        """What one atom adds to each bin. As a change, so that equal values stay exactly equal."""
+        low = before - jnp.arange(bins)
+        return (jnp.clip(low + mass, 0, 1) - jnp.clip(low, 0, 1)) * (atom - own)
+
+    return own + sum_over(pull, atoms, mass, ranking.mass_before(atoms, mass))
 
 
 def _decayed(rate: ArrayLike, count: Array, power: ArrayLike) -> Array:

@@ -15,6 +15,9 @@ from jax.typing import ArrayLike
 
 T = TypeVar("T")
 
+_FUSED_ON_CPU = 16  # terms
+_UNROLL = 5
+
 
 @custom_vmap
 def batch_max(x: Array) -> Array:
@@ -30,6 +33,29 @@ def _batch_max_rule(size: int, batched: Any, x: Array) -> tuple[Array, bool]:
 def when(condition: ArrayLike, change: Callable[[T], T], state: T) -> T:
     """Apply `change` if the shared `condition` holds. Unlike `lax.cond`, it works in place."""
     return jax.lax.fori_loop(0, jnp.int32(condition), lambda _, state: change(state), state)
+
+
+def sum_over(term: Callable[..., T], *arrays: Any) -> T:
+    """The sum of `term` over the leading axis of `arrays`, without storing the terms.
+
+    Accelerators fuse a sum with what it adds up. XLA's CPU backend writes every term to memory
+    first, and is many times faster with a loop.
+    """
+
+    def fused() -> T:
+        return jax.tree.map(lambda terms: terms.sum(0), jax.vmap(term)(*arrays))
+
+    def add(total: T, row: tuple[Array, ...]) -> tuple[T, None]:
+        return jax.tree.map(jnp.add, total, term(*row)), None
+
+    def looped() -> T:
+        shapes = jax.eval_shape(term, *(array[0] for array in arrays))
+        zeros = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
+        return jax.lax.scan(add, zeros, arrays, unroll=_UNROLL)[0]
+
+    if len(arrays[0]) <= _FUSED_ON_CPU:
+        return fused()
+    return jax.lax.platform_dependent(cpu=looped, default=fused)
 
 
 def select(condition: ArrayLike, if_true: T, if_false: T) -> T:

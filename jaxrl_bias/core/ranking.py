@@ -1,8 +1,9 @@
 """Order statistics of short vectors by comparing all pairs, which vectorises where sorts do not."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
+
+from jaxrl_bias.core.control import sum_over
 
 _MOST_COMPARED = 256  # beyond this the n² comparisons lose to a real sort
 
@@ -12,9 +13,12 @@ def mass_before(x: Array, mass: Array) -> Array:
     if len(x) > _MOST_COMPARED:
         order = jnp.argsort(x)
         return jnp.empty_like(mass).at[order].set(jnp.cumsum(mass[order]) - mass[order])
-    index = np.arange(len(x))
-    precedes = jnp.where(index[:, None] < index, x[:, None] <= x, x[:, None] < x)
-    return jnp.where(precedes, mass[:, None], 0).sum(0)
+    index = jnp.arange(len(x))
+
+    def mass_if_before(value: Array, own_mass: Array, place: Array) -> Array:
+        return jnp.where((value < x) | ((value == x) & (place < index)), own_mass, 0)
+
+    return sum_over(mass_if_before, x, mass, index)
 
 
 def ranks(x: Array) -> Array:
@@ -22,6 +26,4 @@ def ranks(x: Array) -> Array:
 
 
 def sort(x: Array) -> Array:
-    if len(x) > _MOST_COMPARED:
-        return jnp.sort(x)
-    return jnp.where(ranks(x)[:, None] == np.arange(len(x)), x[:, None], 0).sum(0)
+    return jnp.full_like(x, jnp.nan).at[ranks(x)].set(x)

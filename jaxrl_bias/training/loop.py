@@ -118,7 +118,7 @@ def _step(task: Task, run: Run, step: Array, stream: Array, active: Array | bool
     decision = agent.act(run.agent, env, episode.observation, step, act_key)
     pending = env.send(episode.env, decision.action, env_key)
     if isinstance(agent, DeepAgent):
-        pending, run = _learn_meanwhile(agent, task, run, pending, step, learn_key)
+        pending, run, step = _learn_meanwhile(agent, task, run, pending, step, learn_key)
     env_state, outcome = env.receive(pending)
 
     over = (outcome.over | (episode.age + 1 >= env.time_limit)) & active
@@ -156,18 +156,25 @@ def _step(task: Task, run: Run, step: Array, stream: Array, active: Array | bool
 
 def _learn_meanwhile(
     agent: DeepAgent, task: Task, run: Run, pending: Any, step: Array, key: Array
-) -> tuple[Any, Run]:
-    def update(index: Array, carry: tuple[Any, dict[str, Mean]]) -> tuple[Any, dict[str, Mean]]:
-        state, means = carry
-        state, seen = agent.learn(state, task.env, step, index, jax.random.fold_in(key, index))
-        return state, {name: means[name].add(x, ~jnp.isnan(x)) for name, x in seen.items()}
+) -> tuple[Any, Run, Array]:
+    """Make this step's updates. `pending` and `step` come back unchanged, but only after them.
 
-    # Barriers pin the updates between a host simulator's send and receive, so that they overlap.
-    pin = (lambda x: x) if task.env.is_pure else jax.lax.optimization_barrier
-    pending, carry = pin((pending, (run.agent, run.diagnostics)))
-    carry = jax.lax.fori_loop(0, agent.updates(step), update, carry)
-    pending, (state, diagnostics) = pin((pending, carry))
-    return pending, run._replace(agent=state, diagnostics=diagnostics)
+    XLA orders work by data alone. Were the next write to replay not made to wait for these reads,
+    it would copy the whole buffer; and a host simulator would not step while the device trains.
+    """
+
+    def update(carry: tuple[Array, Any, dict[str, Mean]]) -> tuple[Array, Any, dict[str, Mean]]:
+        index, state, means = carry
+        state, seen = agent.learn(state, task.env, step, index, jax.random.fold_in(key, index))
+        return index + 1, state, {name: means[name].add(x, ~jnp.isnan(x)) for name, x in seen.items()}
+
+    on_host = not task.env.is_pure  # then `pending` is a handle of non-negative integers
+    count = agent.updates(step) + (batch_max(jnp.minimum(pending.min(), 0)) if on_host else 0)
+    first = jnp.int32(0), run.agent, run.diagnostics
+    done, state, diagnostics = jax.lax.while_loop(lambda carry: carry[0] < count, update, first)
+    zero = done - count
+    run = run._replace(agent=state, diagnostics=diagnostics)
+    return pending + zero if on_host else pending, run, step + zero
 
 
 def _count_opening(task: Task, openings: Openings, transition: Transition) -> Openings:

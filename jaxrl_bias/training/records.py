@@ -6,7 +6,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_bias.agents.base import DeepAgent
-from jaxrl_bias.core.control import select
+from jaxrl_bias.core.control import select, when
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.envs.finite import Solved
 from jaxrl_bias.training import evaluation
@@ -47,10 +47,10 @@ def _measure(task: Task, run: Run, evaluated: ArrayLike) -> Metrics:
             metrics["optimal_action_by_start"] = by_start
         metrics |= exact_metrics(agent.rule, agent.table(run.agent, env), env, key)
     elif isinstance(agent, DeepAgent) and task.evaluation.episodes:
-        metrics |= jax.lax.cond(
+        metrics |= when(
             evaluated,
-            lambda: evaluation.evaluate(agent, run.agent, env, task.evaluation, key),
-            lambda: dict.fromkeys(evaluation.METRICS, jnp.float32(jnp.nan)),
+            lambda _: evaluation.evaluate(agent, run.agent, env, task.evaluation, key),
+            dict.fromkeys(evaluation.METRICS, jnp.float32(jnp.nan)),
         )
     metrics |= {name: mean.value() for name, mean in run.diagnostics.items()}
     metrics |= {f"adapted_{name}": getattr(agent.rule, name) for name in agent.rule.adapts}
