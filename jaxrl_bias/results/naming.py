@@ -1,12 +1,13 @@
 """What configurations, settings and metrics are called in figures and tables."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import pandas as pd
 import xarray as xr
 
+from jaxrl_bias.core.errors import match_name
 from jaxrl_bias.results.dataset import swept_names
 
 _METRIC_TITLES = {
@@ -48,6 +49,17 @@ def value_text(value: Any) -> str:
     return "" if pd.isna(value) else f"{value:.12g}"
 
 
+def setting_title(setting: str) -> str:
+    """Without the owner that the dataset puts before a name that it has another use for."""
+    return setting.removeprefix("env.").removeprefix("agent.")
+
+
+def match_setting(name: str, settings: Sequence[str]) -> str:
+    """A setting by its name in the dataset, or by its title if no other has that."""
+    titled = [setting for setting in settings if setting_title(setting) == name]
+    return titled[0] if len(titled) == 1 else match_name(name, settings, "swept setting")
+
+
 def metric_title(metric: str) -> str:
     name = metric.removesuffix("_by_start")
     return _METRIC_TITLES.get(name, name.replace("_", " ").capitalize())
@@ -65,6 +77,6 @@ def _labels(dataset: xr.Dataset, owner: str, without: Collection[str]) -> list[s
     columns = [setting_texts(dataset, owner)]
     for name in swept_names(dataset, owner):
         if name not in without:
-            prefix = name.removeprefix(f"{owner}.")
+            prefix = setting_title(name)
             columns.append([text and f"{prefix}={text}" for text in setting_texts(dataset, name)])
     return [" ".join(filter(None, words)) for words in zip(*columns, strict=True)]

@@ -16,7 +16,6 @@ from jaxrl_bias.results import store
 from jaxrl_bias.results.compare import compare
 from jaxrl_bias.results.dataset import time_axis
 from jaxrl_bias.results.figures.plates import agent_plates
-from jaxrl_bias.results.figures.studies import study_plates
 from jaxrl_bias.results.figures.style import Plate, styled
 from jaxrl_bias.results.final import ending, final_table
 from jaxrl_bias.results.seeds import Seeds
@@ -29,8 +28,7 @@ def write_report(dataset: xr.Dataset, folder: Path) -> Path:
     """Write report.html and figures/ into `folder`, and return the page's path."""
     has_agents = dataset.attrs["kind"] == "agents"
     with styled():
-        plates = agent_plates(dataset) if has_agents else study_plates(dataset)
-        figures = [_save(plate, folder / store.FIGURES) for plate in plates]
+        figures = [_save(plate, folder / store.FIGURES) for plate in _plates(dataset)]
     page = _template().render(
         about=dataset.attrs,
         versions=json.loads(dataset.attrs["versions"]),
@@ -41,6 +39,14 @@ def write_report(dataset: xr.Dataset, folder: Path) -> Path:
     )
     store.write_atomically(folder / store.REPORT, page.encode())
     return folder / store.REPORT
+
+
+def _plates(dataset: xr.Dataset) -> Iterable[Plate]:
+    if dataset.attrs["kind"] == "agents":
+        return agent_plates(dataset)
+    from jaxrl_bias.results.figures.studies import study_plates
+
+    return study_plates(dataset)
 
 
 def _save(plate: Plate, folder: Path) -> dict[str, str]:

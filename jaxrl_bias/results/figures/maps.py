@@ -22,7 +22,13 @@ from jaxrl_bias.results.figures.selection import (
 from jaxrl_bias.results.figures.sheet import NewFigure, in_rows, legend, set_ticks, set_words, sheet
 from jaxrl_bias.results.figures.style import Look, looks, shade
 from jaxrl_bias.results.final import ending, final_estimate
-from jaxrl_bias.results.naming import metric_title, panel_labels, setting_texts, swept_values
+from jaxrl_bias.results.naming import (
+    metric_title,
+    panel_labels,
+    setting_texts,
+    setting_title,
+    swept_values,
+)
 from jaxrl_bias.results.scores import merit
 
 _UNCLEAR = "lead not clear"
@@ -112,7 +118,7 @@ def _key(found: Map) -> dict[str, Look]:
 
 def _draw(ax: Axes, found: Map, place: str) -> None:
     (_paint_leaders if len(found.looks) > 1 else _paint_values)(ax, found, found.facets[place])
-    set_words(ax, place, found.x, found.y)
+    set_words(ax, place, setting_title(found.x), setting_title(found.y))
     set_ticks(ax.xaxis, dict(enumerate(found.columns)))
     set_ticks(ax.yaxis, dict(enumerate(found.rows)))
 

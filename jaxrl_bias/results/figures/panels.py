@@ -1,7 +1,7 @@
 """Series of estimates beside the truth: as plain data, and drawn."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -91,8 +91,8 @@ def _draw(ax: Axes, panel: Panel) -> None:
 def _draw_series(ax: Axes, series: Series, stagger: float) -> None:
     x, (mean, margin), color = series.x, series.y, series.look.color
     low, high = mean - margin, mean + margin
-    line = series.look._asdict() | {"label": series.label}
-    band = {"color": color, "linewidth": 0}
+    line: dict[str, Any] = series.look._asdict() | {"label": series.label}
+    band: dict[str, Any] = {"color": color, "linewidth": 0}
     if x is None:
         if np.isfinite(margin):
             ax.axhspan(float(low), float(high), **band, alpha=0.07)
@@ -127,3 +127,5 @@ def _scale_y(ax: Axes, panel: Panel) -> None:
     elif sizes and 1 < sizes[-1] / _BLOWN_UP > (typical := sizes[(len(sizes) - 1) // 2]):
         ax.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(max(typical, 1))), linscale=3)
         ax.locator_params("y", numticks=6)
+    elif sizes and sizes[-1] >= 10_000:  # a power of ten above the axis would run into the title
+        ax.yaxis.set_major_formatter(EngFormatter(sep=""))

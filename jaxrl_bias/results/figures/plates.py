@@ -10,48 +10,60 @@ from jaxrl_bias.results.dataset import TABLE, swept_names
 from jaxrl_bias.results.figures.curves import curve_panels
 from jaxrl_bias.results.figures.maps import draw_maps, find_leads
 from jaxrl_bias.results.figures.panels import Panel, draw_rows
-from jaxrl_bias.results.figures.selection import Selection, select
+from jaxrl_bias.results.figures.selection import MOST_PANELS, Selection, select
 from jaxrl_bias.results.figures.sheet import FULL_WIDTH, in_rows
 from jaxrl_bias.results.figures.style import Plate
 from jaxrl_bias.results.figures.sweeps import sweep_panels
 from jaxrl_bias.results.figures.values import value_panels
 from jaxrl_bias.results.final import ending, measured_metrics
-from jaxrl_bias.results.naming import metric_title, setting_texts, swept_values
+from jaxrl_bias.results.naming import (
+    metric_title,
+    panel_labels,
+    setting_texts,
+    setting_title,
+    swept_values,
+)
 
 _MOST_DETAILED_PANELS = 5
+_SAMPLED_PANELS = 3
 _BANDS = "Lines are means over seeds, and bands their 95% intervals."
 
 
 def agent_plates(dataset: xr.Dataset) -> Iterator[Plate]:
     measured = measured_metrics(dataset)
-    headline = headline_metrics(measured)
+    headline = _headline_metrics(measured)
     if not measured:
         return
-    detailed = select(dataset, most_panels=_MOST_DETAILED_PANELS)
+    detailed = _all_or_sample(dataset, _MOST_DETAILED_PANELS)
     yield _overview(dataset, headline)
     if "bias_by_start" in measured:
         yield _by_start(dataset, measured, detailed)
-    if f"{TABLE}_mean" in dataset and "q_star" in dataset:
-        yield from _values(dataset, detailed)
     varied = [name for name in swept_names(dataset) if len(swept_values(dataset, name)) > 1]
-    for setting in varied:
-        yield _sweep(dataset, headline, setting)
     if pair := _map_settings(dataset, varied):
         yield from (_map(dataset, metric, *pair) for metric in headline if metric != "bias")
+    yield from (_sweep(dataset, headline, setting) for setting in varied)
+    if f"{TABLE}_mean" in dataset and "q_star" in dataset:
+        yield from _values(dataset, detailed)
     rest = [name for name in measured if name not in headline and not name.endswith("_by_start")]
     if rest := [name for name in rest if name != "diverged" or ending(dataset).diverged.any()]:
         yield _diagnostics(dataset, rest, detailed)
 
 
-def headline_metrics(measured: Sequence[str]) -> list[str]:
+def _headline_metrics(measured: Sequence[str]) -> list[str]:
     """The errors, which are only ever shown together, and the best measure of performance."""
     errors = [name for name in ("bias", "rmse") if name in measured]
     scores = ("optimal_action", "eval_return", "return", "diverged")
     return errors + [name for name in scores if name in measured][:1]
 
 
+def _all_or_sample(dataset: xr.Dataset, most: int, without: Sequence[str] = ()) -> Selection:
+    """Every environment if there are at most so many, or else just a few to give the idea."""
+    fits = len(set(panel_labels(dataset, without))) <= most
+    return select(dataset, without=without, most_panels=most if fits else _SAMPLED_PANELS)
+
+
 def _overview(dataset: xr.Dataset, metrics: Sequence[str]) -> Plate:
-    selection = select(dataset)
+    selection = _all_or_sample(dataset, MOST_PANELS)
     figure = draw_rows(_curve_rows(dataset, metrics, selection), selection.note)
     caption = f"{_BANDS} Errors of opposite sign cancel in the bias, but not in the RMSE."
     return Plate("overview", "Overview", caption if "bias" in metrics else _BANDS, figure)
@@ -75,13 +87,13 @@ def _values(dataset: xr.Dataset, selection: Selection) -> Iterator[Plate]:
 
 
 def _sweep(dataset: xr.Dataset, metrics: Sequence[str], setting: str) -> Plate:
-    selection = select(dataset, without=[setting], most_panels=_MOST_DETAILED_PANELS)
+    selection = _all_or_sample(dataset, _MOST_DETAILED_PANELS, without=[setting])
     columns = [sweep_panels(dataset, metric, setting, selection) for metric in metrics]
     figure = draw_rows(list(zip(*columns, strict=True)), selection.note)
     caption = "Final means with their 95% intervals."
     if not all(setting_texts(dataset, setting)):
         caption += f" Level lines are the agents that do not sweep {setting}."
-    return Plate(_stem(f"sweep_{setting}"), f"Against {setting}", caption, figure)
+    return Plate(_stem(f"sweep_{setting}"), f"Against {setting_title(setting)}", caption, figure)
 
 
 def _map(dataset: xr.Dataset, metric: str, x: str, y: str) -> Plate:
@@ -93,7 +105,7 @@ def _map(dataset: xr.Dataset, metric: str, x: str, y: str) -> Plate:
             "crossed cell has a lead within the 95% margins, or a leader with diverged runs. "
             "The margins are not corrected for the number of cells."
         )
-    title = f"{metric_title(metric)} over {x} and {y}"
+    title = f"{metric_title(metric)} over {setting_title(x)} and {setting_title(y)}"
     return Plate(f"map_{metric}", title, caption, draw_maps(found))
 
 

@@ -20,6 +20,7 @@ from jaxrl_bias.results.figures.selection import select
 from jaxrl_bias.results.figures.sheet import in_rows
 from jaxrl_bias.results.figures.style import styled
 from jaxrl_bias.results.figures.sweeps import sweep_panels
+from jaxrl_bias.results.naming import match_setting
 
 
 def plot(dataset: xr.Dataset, metric: str, ax: Axes | None = None, **which: Any) -> Axes | Figure:
@@ -80,4 +81,4 @@ def _scalar_metric(dataset: xr.Dataset, name: str) -> str:
 
 
 def _setting(dataset: xr.Dataset, name: str) -> str:
-    return match_name(name, swept_names(dataset), "swept setting")
+    return match_setting(name, swept_names(dataset))

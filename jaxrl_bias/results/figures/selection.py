@@ -12,6 +12,7 @@ from jaxrl_bias.results.dataset import swept_names
 from jaxrl_bias.results.figures.style import Look, looks
 from jaxrl_bias.results.naming import (
     config_labels,
+    match_setting,
     panel_labels,
     setting_texts,
     swept_values,
@@ -54,7 +55,7 @@ def matching(dataset: xr.Dataset, which: Mapping[str, Any]) -> list[int]:
     """The configurations with these values, or one of a list; and those without the setting."""
     kept = np.ones(dataset.sizes["config"], bool)
     for key, wanted in which.items():
-        setting = match_name(key, ["agent", "env", *swept_names(dataset)], "setting")
+        setting = match_setting(key, ["agent", "env", *swept_names(dataset)])
         texts, known = setting_texts(dataset, setting), swept_values(dataset, setting)
         is_several = isinstance(wanted, list | tuple) and value_text(wanted) not in known
         values = map(value_text, wanted if is_several else [wanted])

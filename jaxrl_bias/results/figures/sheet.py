@@ -62,7 +62,8 @@ def sheet(
     axes = [[figure.add_subplot(grid[row, i]) for i in range(n)] for row, n in enumerate(lengths)]
     for ax in figure.axes:
         ax.tick_params(labelsize=FONT_SIZE - 0.5, length=2.5, color="#888888", labelcolor=INK)
-        ax.locator_params(nbins=6 if inner_width > 1.5 else 4, steps=[1, 2, 5, 10])
+        ax.locator_params(nbins=6, steps=[1, 2, 5, 10])
+        ax.locator_params("x", nbins=6 if inner_width > 1.5 else 4)
         ax.xaxis.set_label_coords(0.5, -0.25 / inner_height)
         ax.yaxis.set_label_coords(-0.5 / inner_width, 0.5)
     for first, *others in axes if share_y else []:

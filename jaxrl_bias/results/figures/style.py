@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font_names
+from matplotlib.rcsetup import cycler
 
 INK = "#222222"
 # Okabe and Ito's colours for colour-blind readers, with indigo and grey for yellow and black.
@@ -18,6 +19,7 @@ DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)))
 MARKERS = "os^DvPX<>p*h"
 FONT_SIZE = 8.5
 
+_MOST_SHADES = 3
 _FALLBACK_FONTS = ("Noto Sans CJK JP", "Noto Sans CJK SC", "Arial Unicode MS", "Microsoft YaHei")
 _SETTINGS: dict[Any, Any] = {
     "font.size": FONT_SIZE,
@@ -31,7 +33,7 @@ _SETTINGS: dict[Any, Any] = {
     "axes.linewidth": 0.6,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": mpl.cycler(color=PALETTE),
+    "axes.prop_cycle": cycler(color=PALETTE),
     "axes.formatter.limits": (-4, 5),
     "axes.formatter.useoffset": False,
     "legend.frameon": False,
@@ -73,13 +75,20 @@ def styled() -> Iterator[None]:
 
 
 def looks(families: Mapping[str, int]) -> dict[str, Look]:
-    """A look for each label. A numbered family has one hue; its labels differ in all else."""
-    return vary({label: PALETTE[family % len(PALETTE)] for label, family in families.items()})
+    """A look for each label. A numbered family has one hue, unless it is alone and large."""
+    found = vary({label: PALETTE[family % len(PALETTE)] for label, family in families.items()})
+    if len(set(families.values())) > 1 or len(found) <= _MOST_SHADES:
+        return found
+    ramp = mpl.colormaps["viridis"](np.linspace(0, 0.9, len(found)))
+    return {
+        label: look._replace(color=to_hex(color))
+        for (label, look), color in zip(found.items(), ramp, strict=True)
+    }
 
 
 def vary(hues: Mapping[str, str]) -> dict[str, Look]:
     """Tell apart the labels of one hue by shade, dash and marker."""
-    found = {}
+    found: dict[str, Look] = {}
     for label, hue in hues.items():
         alike = [other for other in hues if hues[other] == hue]
         rank = alike.index(label)

@@ -9,9 +9,9 @@ from jaxrl_bias.results.figures.curves import blank_panel
 from jaxrl_bias.results.figures.panels import Panel, Series
 from jaxrl_bias.results.figures.selection import Selection
 from jaxrl_bias.results.final import final_estimate
-from jaxrl_bias.results.naming import setting_texts, swept_values
+from jaxrl_bias.results.naming import setting_texts, setting_title, swept_values
 
-_LOGARITHMIC_RANGE = 20
+_TICK_GAP = 0.12  # of the axis
 
 
 def sweep_panels(
@@ -19,10 +19,13 @@ def sweep_panels(
 ) -> list[Panel]:
     """A panel for each environment. An agent without the setting is a level across it."""
     final, texts = final_estimate(dataset, metric), setting_texts(dataset, setting)
-    positions = _positions(dataset, setting)
-    low, high = min(positions.values()), max(positions.values())
-    logarithmic = low > 0 and high >= _LOGARITHMIC_RANGE * low
-    ticks = {position: text for text, position in positions.items()}
+    x_label, values = setting_title(setting), swept_values(dataset, setting)
+    is_number = dataset[setting].dtype.kind in "iuf" and not np.isinf(dataset[setting]).any()
+    positions = {text: float(text) if is_number else i for i, text in enumerate(values)}
+    numbers = np.array(list(positions.values()))
+    logarithmic = bool(numbers[0] > 0 and _closest(np.log(numbers)) > 1.5 * _closest(numbers))
+    named = _apart(np.log(numbers) if logarithmic else numbers)
+    ticks = {numbers[i]: values[i] for i in named} if is_number else dict(enumerate(values))
 
     def series(label: str, configs: list[int]) -> Series:
         look = selection.looks[label]
@@ -33,15 +36,22 @@ def sweep_panels(
         return Series(label, look, x, final.at(configs), separate=True)
 
     return [
-        blank_panel(dataset, metric, list(chain(*own.values())), place, setting)._replace(
+        blank_panel(dataset, metric, list(chain(*own.values())), place, x_label)._replace(
             series=list(map(series, own, own.values())), ticks=ticks, logarithmic=logarithmic
         )
         for place, own in selection.panels.items()
     ]
 
 
-def _positions(dataset: xr.Dataset, setting: str) -> dict[str, float]:
-    """Where each value goes: a number at itself, and anything else at its place in the sweep."""
-    is_number = dataset[setting].dtype.kind in "iuf"
-    values = swept_values(dataset, setting)
-    return {text: float(text) if is_number else i for i, text in enumerate(values)}
+def _closest(places: np.ndarray) -> float:
+    """The smallest gap between ascending places, as a share of their range."""
+    return np.diff(places).min() / np.ptp(places) if len(places) > 1 else 1.0
+
+
+def _apart(places: np.ndarray) -> list[int]:
+    """Which of these ascending places are far enough from the last to be named."""
+    named = [0]
+    for i in range(1, len(places)):
+        if places[i] - places[named[-1]] >= _TICK_GAP * np.ptp(places):
+            named.append(i)
+    return named

@@ -44,5 +44,5 @@ def _panel(
     ends = (x[:, None] + widths[:, None] * [-0.5, 0.5, np.nan]).ravel()
     levels = Estimate(truth[legal].repeat(3), np.full_like(ends, np.nan))
     series.append(Series("Q*", Look(INK), ends, levels))
-    ticks = {n: str(n) for n in named.tolist()} if len(named) <= _MOST_NAMED else None
+    ticks = {float(n): str(n) for n in named} if len(named) <= _MOST_NAMED else None
     return Panel(title, x_label, "Q(s, a)", series, ticks=ticks)
