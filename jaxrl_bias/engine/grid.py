@@ -214,7 +214,9 @@ def _layered(layers: list[tuple[str, Table]], key: str) -> Entries:
 
 
 def _timing(layers: list[tuple[str, Table]]) -> tuple[Schedule, Evaluation]:
-    length, records, evaluating = {}, None, {}
+    length: Table = {}
+    evaluating: Table = {}
+    records = None
     for prefix, layer in layers:
         length = {unit: layer[unit] for unit in UNITS if unit in layer} or length
         records = layer.get("records", records)
