@@ -17,7 +17,13 @@ if TYPE_CHECKING:
     from jaxrl_bias.engine.api import plan as plan
     from jaxrl_bias.engine.api import run as run
     from jaxrl_bias.engine.experiment import Experiment as Experiment
+    from jaxrl_bias.engine.merging import merge as merge
     from jaxrl_bias.engine.policies import load_policy as load_policy
+    from jaxrl_bias.engine.tuning import best as best
+    from jaxrl_bias.results.compare import compare as compare
+    from jaxrl_bias.results.figures import plot as plot
+    from jaxrl_bias.results.figures import plot_map as plot_map
+    from jaxrl_bias.results.figures import plot_sweep as plot_sweep
     from jaxrl_bias.results.store import load as load
     from jaxrl_bias.training.task import Evaluation as Evaluation
     from jaxrl_bias.training.train import policy as policy
@@ -30,9 +36,15 @@ _HOMES = {
     "Evaluation": "training.task",
     "Experiment": "engine.experiment",
     "UserError": "core.errors",
+    "best": "engine.tuning",
+    "compare": "results.compare",
     "load": "results.store",
     "load_policy": "engine.policies",
+    "merge": "engine.merging",
     "plan": "engine.api",
+    "plot": "results.figures",
+    "plot_map": "results.figures",
+    "plot_sweep": "results.figures",
     "policy": "training.train",
     "run": "engine.api",
     "train": "training.train",

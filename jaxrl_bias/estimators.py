@@ -87,7 +87,7 @@ def part_size(rule: Rule, samples: int) -> int:
 def largest(rule: Rule, values: Array, legal: Array, key: Array) -> Array:
     """What `rule` takes for the largest legal value, from [variables, members, atoms]."""
     values = values.swapaxes(0, 1)
-    value = rule.expectation(rule.target(values, values, legal, 0, key))
+    value = rule.expectation(rule.target(values, values, legal, jnp.int32(0), key))
     return jnp.where(jnp.isnan(values).any(), jnp.nan, value)  # selection would pass it over
 
 
@@ -135,7 +135,9 @@ def exact_errors(
     count = _count("samples", samples) if is_concrete(samples) else samples
     if split is None:
         return Errors(*_single_errors(means, stds, count))
-    return Errors(*_split_errors(means, stds, count, _checked_split(split, count)))
+    splits = _checked_split(split, count)
+    _require_fit(splits.shape, means.shape[:-1], "split must be one number or fit the batch")
+    return Errors(*_split_errors(means, stds, count, splits))
 
 
 def exact_mse(
@@ -257,9 +259,13 @@ def _checked_gaussians(means: Any, stds: Any) -> tuple[Array, Array]:
         require(np.isfinite(means).all(), "means must be finite")
     if is_concrete(stds):
         require(np.all(np.isfinite(stds) & np.greater_equal(stds, 0)), "stds must be finite, >= 0")
-    try:
-        centres, spreads = jnp.broadcast_arrays(centres, spreads)
-    except ValueError:
-        shapes = f"{list(spreads.shape)} and {list(centres.shape)}"
-        raise UserError(f"stds must be one number or one for each mean, got {shapes}") from None
+    _require_fit(spreads.shape, centres.shape, "stds must be one number or one for each mean")
+    centres, spreads = jnp.broadcast_arrays(centres, spreads)
     return centres, spreads
+
+
+def _require_fit(given: tuple[int, ...], other: tuple[int, ...], message: str) -> None:
+    try:
+        np.broadcast_shapes(given, other)
+    except ValueError:
+        raise UserError(f"{message}, got shape {list(given)} for {list(other)}") from None

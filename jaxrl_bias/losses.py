@@ -1,6 +1,6 @@
 """Targets and losses: the ones that the agents use, as pure functions for any training loop."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxrl_bias.core.control import sum_over
 from jaxrl_bias.core.errors import require
+from jaxrl_bias.core.settings import Scalar
 from jaxrl_bias.core.validation import is_concrete
 from jaxrl_bias.rules import TQC, Rule
 
@@ -18,8 +19,8 @@ def rule_target(
     selecting: Array,
     evaluating: Array,
     legal: Array,
-    reward: ArrayLike,
-    discount: ArrayLike,
+    reward: Scalar,
+    discount: Scalar,
     key: Array,
 ) -> Array:
     """Every member's target atoms [members, n] for one transition. No gradient flows through.
@@ -31,15 +32,13 @@ def rule_target(
     return jax.lax.stop_gradient(reward + jnp.where(discount > 0, discount * following, 0))
 
 
-def action_target(
-    rule: Rule, z: Array, reward: ArrayLike, discount: ArrayLike, key: Array
-) -> Array:
-    """`rule_target` where an actor has chosen the next action, whose values `z` are [members, atoms]."""
+def action_target(rule: Rule, z: Array, reward: Scalar, discount: Scalar, key: Array) -> Array:
+    """`rule_target` at an actor's next action, whose values `z` are [members, atoms]."""
     return rule_target(rule, z[:, None], z[:, None], jnp.ones(1, bool), reward, discount, key)
 
 
 def tqc_target(
-    next_atoms: ArrayLike, reward: ArrayLike, discount: ArrayLike, drop: ArrayLike = 2
+    next_atoms: ArrayLike, reward: ArrayLike, discount: ArrayLike, drop: Any = 2
 ) -> tuple[Array, Array]:
     """TQC's sorted target atoms [..., n] and their weights [n], where n = members * atoms.
 
@@ -51,18 +50,18 @@ def tqc_target(
         next_atoms.ndim >= 2, f"next_atoms must be [..., members, atoms], not {next_atoms.shape}"
     )
     members, atoms = next_atoms.shape[-2:]
-    rule = TQC(members=members, atoms=atoms, drop=drop)  # type: ignore[arg-type]
+    rule = TQC(members=members, atoms=atoms, drop=drop)
     if is_concrete(drop):
-        require(0 <= float(drop) < atoms, f"drop ({drop}) must be from 0 to below atoms ({atoms})")  # type: ignore[arg-type]
+        require(0 <= float(drop) < atoms, f"drop ({drop}) must be from 0 to below atoms ({atoms})")
     target = jnp.vectorize(
-        lambda *transition: action_target(rule, *transition, key=jax.random.key(0))[0],
+        lambda z, reward, discount: action_target(rule, z, reward, discount, jax.random.key(0))[0],
         signature="(m,a),(),()->(n)",
     )
     return target(next_atoms, reward, discount), rule.weights(members * atoms)
 
 
 def quantile_huber(predicted: ArrayLike, atoms: ArrayLike, weights: ArrayLike) -> Array:
-    """The quantile Huber loss (κ = 1) of `predicted` [..., members, atoms] against `atoms` [..., n].
+    """Quantile Huber loss (κ = 1) of `predicted` [..., members, atoms] against `atoms` [..., n].
 
     One number: the mean over the batch, members and atoms, and the weighted mean over the targets.
     """
@@ -77,7 +76,7 @@ def quantile_huber(predicted: ArrayLike, atoms: ArrayLike, weights: ArrayLike) -
 def regression(
     predicted: Array, targets: Array, masses: Array, kind: Literal["squared", "huber"] = "squared"
 ) -> Array:
-    """The loss [...] of `predicted` [..., atoms] against `targets` [..., n], whose `masses` sum to 1.
+    """The loss [...] of `predicted` [..., atoms] against `targets` [..., n] with these `masses`.
 
     Several atoms are quantiles. One atom is a mean, with half the squared error or the Huber loss.
     """
@@ -88,12 +87,14 @@ def regression(
 
 
 def categorical_projection(atoms: Array, probabilities: Array, support: Array) -> Array:
-    """C51's projection: each atom's probability, shared between its neighbours on an even `support`."""
+    """C51's projection: each atom's probability, shared by its neighbours on an even `support`."""
     inside = jnp.clip(atoms, support[0], support[-1])
     spacing = support[1] - support[0]
 
     def shared(atom: Array, probability: Array) -> Array:
-        return probability[..., None] * jnp.maximum(1 - jnp.abs(atom[..., None] - support) / spacing, 0)
+        return probability[..., None] * jnp.maximum(
+            1 - jnp.abs(atom[..., None] - support) / spacing, 0
+        )
 
     return sum_over(shared, jnp.moveaxis(inside, -1, 0), jnp.moveaxis(probabilities, -1, 0))
 
@@ -121,7 +122,9 @@ def _quantile_huber(predicted: Array, targets: Array, masses: Array) -> Array:
 
 
 @_quantile_huber.defjvp
-def _quantile_huber_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+def _quantile_huber_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
     # In closed form, the backward pass need not store the error of every pair of atoms.
     loss, slope = _loss_and_slope(*primals)
     return loss, slope * tangents[0]

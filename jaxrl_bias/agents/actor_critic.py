@@ -1,25 +1,32 @@
 """SAC and TD3, with any rule for their critics. TQC and REDQ are SAC with those rules."""
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxrl_bias import losses
 from jaxrl_bias.agents.base import Decision, Diagnostics
-from jaxrl_bias.agents.deep import Code, ReplayAgent, Trained, Widths, build, require_continuous
+from jaxrl_bias.agents.deep import (
+    Code,
+    Optimizer,
+    ReplayAgent,
+    Trained,
+    Widths,
+    build,
+    require_continuous,
+)
 from jaxrl_bias.agents.replay import Batch, Rows
 from jaxrl_bias.core.control import when
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.randomness import branch
-from jaxrl_bias.core.settings import Count, Fraction, NonNegative, Positive
+from jaxrl_bias.core.settings import Auto, Count, Fraction, NonNegative, Positive, Scalar
 from jaxrl_bias.envs.base import Environment
-from jaxrl_bias.rules import REDQ, TQC, Maxmin
+from jaxrl_bias.rules import REDQ, TQC, Maxmin, Rule
 
 _SMALL_TASK = 8  # fewer observed numbers than this, as in Pendulum
 _LOG_STD_RANGE = (-20.0, 2.0)
@@ -36,19 +43,19 @@ class ActorCriticState(NamedTuple):
 class ActorCritic(ReplayAgent):
     """What SAC and TD3 share: an ensemble of critics, and an actor that climbs them."""
 
-    rule = Maxmin(members=2)
-    optimizer = "adam"
-    optimizer_epsilon = 1e-8
-    batch_size = 256
-    replay_capacity = 1_000_000
+    rule: Rule = Maxmin(members=2)
+    optimizer: Optimizer = "adam"
+    optimizer_epsilon: Positive = 1e-8
+    batch_size: Count = 256
+    replay_capacity: Count = 1_000_000
 
-    actor_widths: Widths | None = None
-    critic_widths: Widths | None = None
+    actor_widths: Widths | Auto = None
+    critic_widths: Widths | Auto = None
     actor: Code | None = None  # actor(outputs): a Flax module of observations
     critic: Code | None = None  # critic(atoms): a Flax module of observations and actions
     polyak: Fraction = 0.005
-    updates_per_step: Count | None = None  # of the critics
-    actor_period: Count | None = None  # in updates of the critics
+    updates_per_step: Count | Auto = None  # of the critics
+    actor_period: Count | Auto = None  # in updates of the critics
 
     def resolve(self, env: Environment) -> Self:
         require_continuous(self, env)
@@ -100,7 +107,7 @@ class ActorCritic(ReplayAgent):
         )
 
     def policy(
-        self, parameters: Any, env: Environment, observation: Array, greedy: ArrayLike, key: Array
+        self, parameters: Any, env: Environment, observation: Array, greedy: Scalar, key: Array
     ) -> Decision:
         action, bonus = self._sample(
             parameters["actor"], env, observation[None], 1 - jnp.float32(greedy), key
@@ -148,7 +155,9 @@ class ActorCritic(ReplayAgent):
         action, bonus = self._sample(actor, env, batch.next_observation, 1.0, action_key)
         following = self._values(state.target_critics, batch.next_observation, action)
         targets = jax.vmap(
-            lambda *transition: losses.action_target(self.rule, *transition, key=rule_key)
+            lambda z, reward, discount: losses.action_target(
+                self.rule, z, reward, discount, rule_key
+            )
         )(following, batch.reward + batch.discount * bonus, batch.discount)
 
         def loss(critics: Any) -> tuple[Array, Array]:
@@ -182,7 +191,7 @@ class ActorCritic(ReplayAgent):
 
     # What the two differ in.
 
-    actor_diagnostics = ("actor_loss",)
+    actor_diagnostics: ClassVar[tuple[str, ...]] = ("actor_loss",)
 
     def _actor_outputs(self, env: Environment) -> int:
         raise NotImplementedError
@@ -191,7 +200,7 @@ class ActorCritic(ReplayAgent):
         return {"network": network}
 
     def _sample(
-        self, actor: Any, env: Environment, observations: Array, noise: ArrayLike, key: Array
+        self, actor: Any, env: Environment, observations: Array, noise: Scalar, key: Array
     ) -> tuple[Array, Array]:
         """Actions of the policy that the critics value, and their bonuses. `noise` 0 is greedy."""
         raise NotImplementedError
@@ -208,9 +217,9 @@ class ActorCritic(ReplayAgent):
 class SAC(ActorCritic):
     """Soft Actor-Critic, with a learnt temperature."""
 
-    warmup_steps = 1_000
+    warmup_steps: int = 1_000
     initial_temperature: Positive = 1.0
-    target_entropy: float | None = None  # by default, minus the number of action dimensions
+    target_entropy: float | Auto = None  # by default, minus the number of action dimensions
 
     actor_diagnostics = ("actor_loss", "temperature", "entropy")
 
@@ -230,7 +239,7 @@ class SAC(ActorCritic):
         }
 
     def _draw(
-        self, actor: Any, env: Environment, observations: Array, noise: ArrayLike, key: Array
+        self, actor: Any, env: Environment, observations: Array, noise: Scalar, key: Array
     ) -> tuple[Array, Array]:
         mean, log_std = jnp.split(
             jnp.float32(self._actor(env).apply(actor["network"], observations)), 2, -1
@@ -238,7 +247,7 @@ class SAC(ActorCritic):
         return squashed_gaussian(mean, log_std, noise * jax.random.normal(key, mean.shape))
 
     def _sample(
-        self, actor: Any, env: Environment, observations: Array, noise: ArrayLike, key: Array
+        self, actor: Any, env: Environment, observations: Array, noise: Scalar, key: Array
     ) -> tuple[Array, Array]:
         action, log_density = self._draw(actor, env, observations, noise, key)
         return action, -jnp.exp(actor["log_temperature"]) * log_density
@@ -277,7 +286,7 @@ class SAC(ActorCritic):
 class TD3(ActorCritic):
     """Twin Delayed DDPG. Its actor follows member 0 whatever the rule. Noise is in half-ranges."""
 
-    actor_period = 2
+    actor_period: Count = 2
     exploration_noise: NonNegative = 0.1
     target_noise: NonNegative = 0.2
     target_noise_clip: NonNegative = 0.5
@@ -296,7 +305,7 @@ class TD3(ActorCritic):
         return jnp.tanh(jnp.float32(self._actor(env).apply(actor["network"], observations)))
 
     def _sample(
-        self, actor: Any, env: Environment, observations: Array, noise: ArrayLike, key: Array
+        self, actor: Any, env: Environment, observations: Array, noise: Scalar, key: Array
     ) -> tuple[Array, Array]:
         actions, limit = self._choice(actor, env, observations), self.target_noise_clip
         smoothing = jnp.clip(

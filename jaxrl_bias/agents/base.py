@@ -5,9 +5,8 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
-from jaxrl_bias.core.settings import Settings
+from jaxrl_bias.core.settings import Scalar, Settings
 from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.rules import QL, Rule
 
@@ -75,7 +74,7 @@ class Agent(Settings):
         raise NotImplementedError
 
     def policy(
-        self, parameters: Any, env: Environment, observation: Array, greedy: ArrayLike, key: Array
+        self, parameters: Any, env: Environment, observation: Array, greedy: Scalar, key: Array
     ) -> Decision:
         """Act for an evaluation: greedily, or else as the policy whose value is estimated."""
         raise NotImplementedError

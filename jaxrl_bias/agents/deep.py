@@ -14,10 +14,11 @@ from jaxrl_bias.agents.base import DeepAgent, Diagnostics, Transition
 from jaxrl_bias.agents.networks import MLP, Activation
 from jaxrl_bias.agents.replay import Replay
 from jaxrl_bias.core.errors import require
-from jaxrl_bias.core.settings import Count, NonNegative, Positive, Whole
+from jaxrl_bias.core.settings import Auto, Count, NonNegative, Positive, Whole
 from jaxrl_bias.envs.base import Environment
 
 Code = Callable[..., Any]
+Optimizer = Literal["adam", "rmsprop", "centered_rmsprop"] | Code
 Widths = tuple[Annotated[int, Meta(ge=1, le=2**20)], ...]
 
 _DIAGNOSED = 8  # transitions of each batch; enough for a mean over a record's updates
@@ -33,21 +34,16 @@ class Trained(NamedTuple):
 class NetworkAgent(DeepAgent):
     """A field left as None takes the value published for the agent, rule and observations."""
 
-    learning_rate: NonNegative | Code | None = None  # or an optax schedule over updates
-    optimizer: Literal["adam", "rmsprop", "centered_rmsprop"] | Code | None = None
-    optimizer_epsilon: Positive | None = None
+    learning_rate: NonNegative | Code | Auto = None  # or an optax schedule over updates
+    optimizer: Optimizer | Auto = None
+    optimizer_epsilon: Positive | Auto = None
     max_gradient_norm: NonNegative | None = None  # 0 does not clip
     activation: Activation | Code = "relu"
     layer_norm: bool = False
     precision: Literal["float32", "bfloat16"] = "float32"  # of hidden layers' matmuls
 
-    def mlp(self, widths: Any, outputs: int | None = None, **options: Any) -> MLP:
-        shared = {
-            "activation": self.activate,
-            "layer_norm": self.layer_norm,
-            "dtype": self.precision,
-        }
-        return MLP(tuple(widths), outputs, **shared | options)
+    def mlp(self, widths: Widths, outputs: int | None = None, noise: Any = None) -> Any:
+        return MLP(tuple(widths), outputs, self.activate, self.layer_norm, self.precision, noise)
 
     @property
     def activate(self) -> Callable[[Array], Array]:
@@ -83,9 +79,9 @@ class NetworkAgent(DeepAgent):
 class ReplayAgent(NetworkAgent):
     """An agent whose state has `rows` of replay."""
 
-    batch_size: Count | None = None
-    replay_capacity: Count | None = None
-    warmup_steps: Whole | None = None  # random actions, and no learning
+    batch_size: Count | Auto = None
+    replay_capacity: Count | Auto = None
+    warmup_steps: Whole | Auto = None  # random actions, and no learning
 
     def replay(self, env: Environment) -> Replay:
         return Replay(env.spaces, self.replay_capacity, env.time_limit)
@@ -113,7 +109,7 @@ class ReplayAgent(NetworkAgent):
         require(replay.capacity >= least, f"replay_capacity must be at least {least} here")
 
     def ensemble_diagnostics(self, predicted: Array, following: Array) -> Diagnostics:
-        """From values [batch, members, atoms] of the pairs taken, and of those bootstrapped from."""
+        """From values [batch, members, atoms] of the pairs taken, and of the next ones."""
         figures = jax.vmap(self.rule.diagnostics)(following[:_DIAGNOSED])
         spread = {"spread": predicted.mean(2).std(1).mean()} if self.rule.members > 1 else {}
         return spread | {name: values.mean(0) for name, values in figures.items()}

@@ -6,20 +6,19 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.typing import ArrayLike
 from msgspec import Meta
 
 from jaxrl_bias import losses
 from jaxrl_bias.agents.base import Decision, Diagnostics, Transition
-from jaxrl_bias.agents.deep import Code, ReplayAgent, Trained, Widths, build
+from jaxrl_bias.agents.deep import Code, Optimizer, ReplayAgent, Trained, Widths, build
 from jaxrl_bias.agents.networks import Convolutions
 from jaxrl_bias.agents.priorities import Priorities
 from jaxrl_bias.agents.q_network import CONVOLUTIONS, Head, QNetwork, Trunk
 from jaxrl_bias.agents.replay import Batch, Replay, Rows
 from jaxrl_bias.core import randomness
-from jaxrl_bias.core.control import when
+from jaxrl_bias.core.control import select
 from jaxrl_bias.core.errors import require
-from jaxrl_bias.core.settings import Count, Fraction, NonNegative, Positive
+from jaxrl_bias.core.settings import Auto, Count, Fraction, NonNegative, Positive, Scalar
 from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.rules import EBQL
 from jaxrl_bias.rules.shapes import is_linear
@@ -55,18 +54,18 @@ class DQNState(NamedTuple):
 class DQN(ReplayAgent):
     """Q-networks that regress to the rule's target. Several atoms make them quantile networks."""
 
-    widths: Widths | None = None  # the last is each head's own
+    widths: Widths | Auto = None  # the last is each head's own
     torso: Code | None = None  # a Flax module from a batch of observations to features
     shared_trunk: bool = True
     learners: Literal["one", "all"] = "all"
-    double: bool | None = None  # online values select; on by default for dql and ebql
-    loss: Literal["squared", "huber"] | None = None
-    update_period: Count | None = None
-    target_period: Count | None = None  # in environment steps
+    double: bool | Auto = None  # online values select; on by default for dql and ebql
+    loss: Literal["squared", "huber"] | Auto = None
+    update_period: Count | Auto = None
+    target_period: Count | Auto = None  # in environment steps
     epsilon_start: Fraction = 1.0
-    epsilon: Fraction | None = None
-    epsilon_steps: Positive | None = None
-    eval_epsilon: Fraction | None = None
+    epsilon: Fraction | Auto = None
+    epsilon_steps: Positive | Auto = None
+    eval_epsilon: Fraction | Auto = None
 
     dueling: bool = False
     noisy: bool = False
@@ -74,11 +73,11 @@ class DQN(ReplayAgent):
     n_step: Annotated[int, Meta(ge=1, le=1_000)] = 1
     categorical: bool = False
     categories: Annotated[int, Meta(ge=2, le=10_000)] = 51
-    support: tuple[float, float] | None = None
+    support: tuple[float, float] | Auto = None
     prioritized: bool = False
     priority_exponent: NonNegative = 0.5
     importance_exponent: Fraction = 0.4  # rises to 1 over `importance_steps`
-    importance_steps: Positive | None = None
+    importance_steps: Positive | Auto = None
 
     def check(self) -> None:
         require(
@@ -86,7 +85,7 @@ class DQN(ReplayAgent):
         )
         require(
             not self.categorical or (self.rule.atoms == 1 and is_linear(self.rule)),
-            f"C51 needs a rule with one atom whose evaluate is a weighted mean of members, as ql's, "
+            "C51 needs a rule with one atom whose evaluate is a mean of members, as ql's, "
             f"ebql's and averaged's are; for {type(self.rule).__name__}, set categorical = false",
         )
 
@@ -135,7 +134,7 @@ class DQN(ReplayAgent):
         return Decision(randomness.epsilon_greedy(acting, env.legal(observation), epsilon, key))
 
     def policy(
-        self, parameters: Any, env: Environment, observation: Array, greedy: ArrayLike, key: Array
+        self, parameters: Any, env: Environment, observation: Array, greedy: Scalar, key: Array
     ) -> Decision:
         acting = self._acting(parameters, env, observation)
         return Decision(
@@ -146,7 +145,7 @@ class DQN(ReplayAgent):
         return self._acting(self.parameters(state), env, observation)[action]
 
     def table(self, state: DQNState, env: Environment) -> Array:
-        states = jnp.arange(*env.spaces.shape)
+        states = jnp.arange(env.spaces.shape[0])
         return self._atoms(self.network(env)(self.parameters(state), states))
 
     def observe(
@@ -202,7 +201,7 @@ class DQN(ReplayAgent):
             online = _only(learns, online, state.online)
         copies = step % self.target_period < self.update_period
         state = state._replace(
-            online=online, target=when(copies, lambda _: online.parameters, state.target)
+            online=online, target=select(copies, online.parameters, state.target)
         )
         if state.priorities is not None:
             priorities = jnp.maximum(errors, 1e-6) ** self.priority_exponent
@@ -214,7 +213,7 @@ class DQN(ReplayAgent):
     def _sample(
         self, state: DQNState, env: Environment, written: Array, key: Array
     ) -> tuple[Array, Batch]:
-        replay, importance = self.replay(env), 1.0
+        replay, importance = self.replay(env), jnp.ones(())
         if state.priorities is None:
             steps = replay.draw(written, self.batch_size, key)
         else:
@@ -229,7 +228,7 @@ class DQN(ReplayAgent):
     def _targets(
         self, state: DQNState, env: Environment, batch: Batch, key: Array
     ) -> tuple[Array, Array]:
-        """Each member's target [batch, members, n], and the values of the acting choice behind it."""
+        """Each member's target [batch, members, n], and the values of the best next action."""
         rule_key, target_noise, online_noise = randomness.branch(key, 3)
         network, following = self.network(env), batch.next_observation
         outputs = network(state.target, following, target_noise)
@@ -280,19 +279,19 @@ class DQN(ReplayAgent):
         return (jax.nn.softmax(outputs) * self._support()).sum(-1, keepdims=True)
 
     def _support(self) -> Array:
-        return jnp.linspace(*self.support, self.categories)
+        return jnp.linspace(self.support[0], self.support[1], self.categories)
 
 
 class Rainbow(DQN):
     """Double selection, duelling, noisy layers, C51, three-step returns and prioritised replay."""
 
-    double = True
-    dueling = True
-    noisy = True
-    categorical = True
-    prioritized = True
-    n_step = 3
-    optimizer = "adam"
+    double: bool = True
+    dueling: bool = True
+    noisy: bool = True
+    categorical: bool = True
+    prioritized: bool = True
+    n_step: int = 3
+    optimizer: Optimizer = "adam"
 
     def resolve(self, env: Environment) -> Self:
         agent = self

@@ -32,7 +32,9 @@ class Dense(nn.Module):
         def affine(name: str, x: Array, init: Callable[..., Array]) -> Array:
             kernel = self.param(f"{name}kernel", init, (fan_in, self.features))
             bias = self.param(f"{name}bias", init, (self.features,))
-            return _matmul(x.astype(self.dtype), kernel.astype(self.dtype)) + bias.astype(self.dtype)
+            return _matmul(x.astype(self.dtype), kernel.astype(self.dtype)) + bias.astype(
+                self.dtype
+            )
 
         y = affine("", x, uniform)
         if self.noise is None or not (self.has_rng("noise") or self.is_initializing()):
@@ -46,7 +48,7 @@ class Dense(nn.Module):
 
 
 class MLP(nn.Module):
-    """Hidden layers, then a linear layer of `outputs` if there are any. That one is always float32."""
+    """Hidden layers, then a float32 linear layer if there are `outputs`."""
 
     widths: Sequence[int]
     outputs: int | None = None

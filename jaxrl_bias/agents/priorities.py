@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+
+from jaxrl_bias.core.settings import Scalar
 
 _BRANCHES = 32
 
@@ -29,8 +30,8 @@ class Priorities(NamedTuple):
             sums = levels[-1][rows].sum(1)  # summed afresh, so that rounding never builds up
         return Priorities(tuple(levels), jnp.maximum(self.largest, priorities.max()))
 
-    def draw(self, count: int, exponent: ArrayLike, key: Array) -> tuple[Array, Array]:
-        """Rows in proportion to their priorities, and importance weights of which the largest is 1."""
+    def draw(self, count: int, exponent: Scalar, key: Array) -> tuple[Array, Array]:
+        """Rows in proportion to their priorities, and importance weights of at most 1."""
         rows = jnp.zeros(count, jnp.int32)
         uniforms = jax.random.uniform(key, (len(self.levels), count, 1), maxval=1 - 1e-6)
         for level, uniform in zip(self.levels[::-1], uniforms, strict=True):

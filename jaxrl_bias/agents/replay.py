@@ -12,9 +12,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxrl_bias.agents.base import Transition
+from jaxrl_bias.core.settings import Scalar
 from jaxrl_bias.envs.base import Spaces
 
 GOES_ON, TERMINATED, TRUNCATED, INTERRUPTED = range(4)
@@ -95,10 +95,10 @@ class Replay:
         """Uniformly drawn steps."""
         return jax.random.randint(key, (count,), *self.span(written))
 
-    def batch(self, rows: Rows, steps: Array, discount: ArrayLike) -> Batch:
+    def batch(self, rows: Rows, steps: Array, discount: Scalar) -> Batch:
         return jax.vmap(lambda step: self._transition(rows, step, discount))(steps)
 
-    def _transition(self, rows: Rows, step: Array, discount: ArrayLike) -> Batch:
+    def _transition(self, rows: Rows, step: Array, discount: Scalar) -> Batch:
         ahead = jnp.arange(self.n_step)
         window = (step + ahead) % self.capacity
         endings = rows.endings[window]
@@ -122,7 +122,7 @@ class Replay:
         )
 
     def _stack(self, rows: Rows, step: Array, depth: int) -> Array:
-        """The last `depth` frames up to `step`; an episode's first stands in for those before it."""
+        """The last `depth` frames up to `step`; an episode's first stands in for any before."""
         back = jnp.minimum(jnp.arange(depth)[::-1], rows.ages[step % self.capacity])
         return rows.frames[(step - back) % self.capacity]
 
@@ -147,5 +147,5 @@ class Replay:
         return stack[0]
 
 
-def _put(array: Array, index: Array, value: ArrayLike) -> Array:
+def _put(array: Array, index: Array, value: Scalar) -> Array:
     return jax.lax.dynamic_update_index_in_dim(array, jnp.asarray(value, array.dtype), index, 0)

@@ -5,13 +5,12 @@ from typing import Any, Literal, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxrl_bias.agents.base import Agent, Decision, Transition
 from jaxrl_bias.core import randomness, ranking
 from jaxrl_bias.core.control import sum_over
 from jaxrl_bias.core.errors import require
-from jaxrl_bias.core.settings import Fraction, NonNegative
+from jaxrl_bias.core.settings import Fraction, NonNegative, Scalar
 from jaxrl_bias.envs.base import Environment
 
 
@@ -77,7 +76,7 @@ class Tabular(Agent):
         return state.values
 
     def policy(
-        self, parameters: Array, env: Environment, observation: Array, greedy: ArrayLike, key: Array
+        self, parameters: Array, env: Environment, observation: Array, greedy: Scalar, key: Array
     ) -> Decision:
         values = jax.vmap(self.rule.act)(parameters[observation])
         return Decision(randomness.greedy(values, env.legal(observation), key))
@@ -87,7 +86,7 @@ class Tabular(Agent):
         state: TabularState,
         env: Environment,
         observation: Array,
-        unseen: ArrayLike,
+        unseen: Scalar,
         key: Array,
     ) -> Array:
         """An ε-greedy action, in a state that has had `unseen` visits not yet counted."""
@@ -123,6 +122,7 @@ class Tabular(Agent):
             moved = blend(own, target, self.rule.masses(len(target)), rate)
             return jnp.where(transition.active, moved, own), count
 
+        cell: tuple[Array, ...]
         if self.learners == "all" or self.rule.members == 1:
             cell, (atoms, count) = pair, jax.vmap(learnt)(jnp.arange(self.rule.members))
         else:
@@ -187,7 +187,7 @@ class Sarsa(Tabular):
         return state._replace(planned=planned)
 
 
-def blend(own: Array, target: Array, masses: Array, rate: ArrayLike) -> Array:
+def blend(own: Array, target: Array, masses: Array, rate: Scalar) -> Array:
     """Move a member's atoms toward the target's, so that their mean moves as a scalar would.
 
     The two are mixed with weights 1 − rate and rate, and the mixture is cut into bins of equal
@@ -207,6 +207,6 @@ def blend(own: Array, target: Array, masses: Array, rate: ArrayLike) -> Array:
     return own + sum_over(pull, atoms, mass, ranking.mass_before(atoms, mass))
 
 
-def _decayed(rate: ArrayLike, count: Array, power: ArrayLike) -> Array:
+def _decayed(rate: Scalar, count: Array, power: Scalar) -> Array:
     """rate / count^power. XLA vectorises exp and log on a CPU, but not pow."""
     return rate * jnp.exp(-power * jnp.log(count))

@@ -6,12 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.stats import norm
-from jax.typing import ArrayLike
 
 from jaxrl_bias.agents.base import Decision, Diagnostics, Transition
-from jaxrl_bias.agents.deep import NetworkAgent, Trained, Widths, require_continuous
+from jaxrl_bias.agents.deep import (
+    Code,
+    NetworkAgent,
+    Optimizer,
+    Trained,
+    Widths,
+    require_continuous,
+)
+from jaxrl_bias.agents.networks import Activation
 from jaxrl_bias.core.errors import require
-from jaxrl_bias.core.settings import Count, Fraction, NonNegative, Positive
+from jaxrl_bias.core.settings import Auto, Count, Fraction, NonNegative, Positive, Scalar
 from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.rules import QL
 
@@ -59,13 +66,13 @@ class PPOState(NamedTuple):
 
 
 class TrulyPPO(NetworkAgent):
-    """Wang, He and Tan's PPO. Its critic values states, so `value` is V(s), and it takes no rule."""
+    """Wang, He and Tan's PPO. Its critic gives V(s), and it takes no rule."""
 
-    learning_rate = 3e-4
-    optimizer = "adam"
-    optimizer_epsilon = 1e-5
-    max_gradient_norm = 0.5
-    activation = "tanh"
+    learning_rate: NonNegative | Code = 3e-4
+    optimizer: Optimizer = "adam"
+    optimizer_epsilon: Positive = 1e-5
+    max_gradient_norm: NonNegative = 0.5
+    activation: Activation | Code = "tanh"
 
     actor_widths: Widths = (64, 64)
     critic_widths: Widths = (64, 64)
@@ -75,7 +82,7 @@ class TrulyPPO(NetworkAgent):
     gae_lambda: Fraction = 0.95
     kl_limit: NonNegative = 0.03
     rollback: NonNegative = 5.0
-    anneal_steps: Positive | None = None  # the learning rate falls to 0 over these; the whole run
+    anneal_steps: Positive | Auto = None  # the learning rate falls to 0 over these; the whole run
 
     def check(self) -> None:
         require(
@@ -118,7 +125,7 @@ class TrulyPPO(NetworkAgent):
         return self.policy(self.parameters(state), env, observation, False, key)
 
     def policy(
-        self, parameters: Any, env: Environment, observation: Array, greedy: ArrayLike, key: Array
+        self, parameters: Any, env: Environment, observation: Array, greedy: Scalar, key: Array
     ) -> Decision:
         networks, seen = (
             parameters["networks"],

@@ -2,6 +2,8 @@
 
 import sys
 import tomllib
+from collections.abc import Callable
+from operator import methodcaller
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from jaxrl_bias.cli import startup
-from jaxrl_bias.core.errors import UserError, require
+from jaxrl_bias.core.errors import UserError, match_name, require
 
 app = typer.Typer(
     help="Experiments on estimation bias in reinforcement learning, scored against the truth.",
@@ -26,9 +28,17 @@ Changes = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Override a key, as in agents.EBQL.members=5."),
 ]
+Folder = Annotated[Path, Argument(metavar="DIR", help="A results folder.")]
+Folders = Annotated[list[Path], Argument(metavar="DIR...", help="Results folders.")]
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace earlier results; neither reuse nor keep them.")
 ]
+
+_WRITERS: dict[str, Callable[[Any], str]] = {
+    "table": str,
+    "markdown": methodcaller("to_markdown"),
+    "latex": methodcaller("to_latex"),
+}
 
 
 @app.command()
@@ -49,14 +59,23 @@ def run(
 ) -> None:
     """Run an experiment. A rerun resumes, and computes only what is new."""
     startup.start_jax(distributed)
-    from jaxrl_bias.engine import api
-
-    chosen = api.prepare(experiment, *map(_value, (seeds, steps, episodes)), _changes(changes))
-    folder = api.results_folder(chosen, out)
     from jaxrl_bias.cli.progress import showing_progress
+    from jaxrl_bias.engine import api, machine, pacing
 
-    with showing_progress() as progress:
-        dataset = api.run(chosen, out=folder, overwrite=overwrite, report=report, progress=progress)
+    chosen = api.prepare(
+        experiment, _value(seeds), _value(steps), _value(episodes), _changes(changes)
+    )
+    folder = api.results_folder(chosen, out)
+    try:
+        with showing_progress() as progress:
+            dataset = api.run(
+                chosen, out=folder, overwrite=overwrite, report=report, progress=progress
+            )
+    except pacing.Interrupted as stop:
+        print(f"{folder}: {stop}", file=sys.stderr)
+        sys.exit(128 + stop.signal)
+    if machine.is_leader():
+        _show(dataset, folder, report)
 
 
 @app.command()
@@ -72,8 +91,63 @@ def plan(
     startup.start_jax()
     from jaxrl_bias.engine import api
 
-    chosen = api.prepare(experiment, *map(_value, (seeds, steps, episodes)), _changes(changes))
+    chosen = api.prepare(
+        experiment, _value(seeds), _value(steps), _value(episodes), _changes(changes)
+    )
     print(api.plan(chosen, trial=trial))
+
+
+@app.command()
+def report(folder: Folder) -> None:
+    """Draw the figures and the page again from stored results, finished or not."""
+    from jaxrl_bias.results import store
+    from jaxrl_bias.results.report import write_report
+
+    dataset, folder = store.load(folder), store.results_file(folder).parent
+    write_report(dataset, folder)
+    _show(dataset, folder, True)
+
+
+@app.command()
+def compare(
+    folders: Folders,
+    metric: Annotated[str | None, Option(help="By default, eval_return or optimal_action.")] = None,
+    baseline: Annotated[str | None, Option(help="An agent's label; by default the first.")] = None,
+    window: Annotated[str, Option(metavar="end|last_tenth|all")] = "last_tenth",
+    reference: Annotated[
+        Path | None, Option(help="A TOML file of each task's [low, high] score.")
+    ] = None,
+    form: Annotated[str, Option("--format", metavar="table|markdown|latex")] = "table",
+) -> None:
+    """Say which differences between agents are real."""
+    writer = _WRITERS[match_name(form, _WRITERS, "format")]
+    from jaxrl_bias.results.compare import compare
+
+    print(
+        writer(
+            compare(*folders, metric=metric, baseline=baseline, window=window, reference=reference)
+        )
+    )
+
+
+@app.command()
+def merge(
+    folders: Folders,
+    out: Annotated[Path, Option(help="The folder for the merged results.")],
+    overwrite: Overwrite = False,
+) -> None:
+    """Join jobs that ran one experiment on different seeds."""
+    from jaxrl_bias.engine.merging import merge
+
+    _show(merge(*folders, out=out, overwrite=overwrite), out, True)
+
+
+@app.command("list")
+def list_(environment: Annotated[str | None, Argument(help="Show only this one.")] = None) -> None:
+    """List the experiments, rules, agents and environments, with their settings."""
+    from jaxrl_bias.cli import catalogue
+
+    print(catalogue.environment(environment) if environment else "\n".join(catalogue.catalogue()))
 
 
 def main() -> None:
@@ -84,6 +158,19 @@ def main() -> None:
         _fail(" ".join(str(error).split()), 2)
     except OSError as error:
         _fail(f"{error}. What was saved before is intact, and the same command goes on from it.", 1)
+
+
+def _show(dataset: Any, folder: Path, has_report: bool) -> None:
+    from jaxrl_bias.cli.tables import print_table
+    from jaxrl_bias.results import store
+    from jaxrl_bias.results.final import final_table
+
+    unfinished = "" if dataset.attrs["complete"] else " (unfinished)"
+    print_table(
+        final_table(dataset),
+        f"{dataset.attrs['name']}{unfinished}: last record, with 95% intervals",
+    )
+    print(f"\nReport: {folder / store.REPORT}" if has_report else f"\nResults: {folder}")
 
 
 def _fail(message: str, status: int) -> None:

@@ -38,7 +38,7 @@ def _plain_lines() -> Callable[[Progress], None]:
 
     def show(progress: Progress) -> None:
         nonlocal due
-        if progress.seconds > 0.5 and time.monotonic() >= due or _is_done(progress):
+        if (progress.seconds > 0.5 and time.monotonic() >= due) or _is_done(progress):
             print(_text(progress), file=sys.stderr, flush=True)
             # An overnight log gets a line a minute or so, not thousands.
             due = time.monotonic() + min(max(_LINE_SECONDS, progress.seconds / 20), 60)

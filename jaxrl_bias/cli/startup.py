@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+from typing import Any
 
 import platformdirs
 
@@ -37,7 +38,7 @@ def _join_hosts() -> None:
 
     from jaxrl_bias.core.errors import UserError
 
-    by_hand = {
+    by_hand: dict[str, Any] = {
         argument: int(os.environ[name])
         for argument, name in (
             ("num_processes", "JAX_NUM_PROCESSES"),
@@ -48,7 +49,7 @@ def _join_hosts() -> None:
     try:
         jax.distributed.initialize(
             **by_hand, cluster_detection_method="deactivate" if by_hand else None
-        )  # type: ignore[arg-type]
+        )
     except ValueError as error:
         raise UserError(
             f"--distributed: {error} Run under SLURM, or set JAX_COORDINATOR_ADDRESS, "

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
-from jax.typing import ArrayLike
+
+from jaxrl_bias.core.settings import Scalar
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ def _batch_max_rule(size: int, batched: Any, x: Array) -> tuple[Array, bool]:
     return batch_max(x.max(0)), False
 
 
-def when(condition: ArrayLike, change: Callable[[T], T], state: T) -> T:
+def when(condition: Scalar, change: Callable[[T], T], state: T) -> T:
     """Apply `change` if the shared `condition` holds. Unlike `lax.cond`, it works in place."""
     return jax.lax.fori_loop(0, jnp.int32(condition), lambda _, state: change(state), state)
 
@@ -58,7 +59,7 @@ def sum_over(term: Callable[..., T], *arrays: Any) -> T:
     return jax.lax.platform_dependent(cpu=looped, default=fused)
 
 
-def select(condition: ArrayLike, if_true: T, if_false: T) -> T:
+def select(condition: Scalar, if_true: T, if_false: T) -> T:
     """`jnp.where` over a pytree."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+
+from jaxrl_bias.core.settings import Scalar
 
 _GOLDEN = np.uint32(0x9E3779B9)  # 2^32 / φ, which spreads consecutive indices apart
 _BRANCH = np.uint32(0x632BE5AB)
@@ -52,7 +53,7 @@ def categorical(key: Array, cumulative: Array) -> Array:
     return jnp.sum(cumulative[:-1] < uniform(key), dtype=jnp.int32)
 
 
-def greedy(values: Array, legal: ArrayLike, key: Array) -> Array:
+def greedy(values: Array, legal: Scalar, key: Array) -> Array:
     """The legal index of the largest value, with ties broken uniformly.
 
     Each index draws a lottery number and carries itself in that number's low bits, so two plain
@@ -69,7 +70,7 @@ def greedy(values: Array, legal: ArrayLike, key: Array) -> Array:
     return (winner & low_bits).astype(jnp.int32)
 
 
-def epsilon_greedy(values: Array, legal: ArrayLike, epsilon: ArrayLike, key: Array) -> Array:
+def epsilon_greedy(values: Array, legal: Scalar, epsilon: Scalar, key: Array) -> Array:
     coin_key, tie_key = branch(key, 2)
     # To explore is to find all legal actions tied.
     return greedy(jnp.where(uniform(coin_key) < epsilon, 0.0, values), legal, tie_key)

@@ -3,13 +3,19 @@
 import dataclasses
 import functools
 import typing
-from typing import Annotated, Any, ClassVar, Self, dataclass_transform
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, dataclass_transform
 
 import jax
 from msgspec import Meta
 
 MAX_COUNT = 2**31 - 1  # counters are int32
 STATIC = "static"  # Annotated[float, STATIC] is a float that is not traced
+
+Scalar = jax.Array | float  # a number or flag that may be traced
+if TYPE_CHECKING:
+    Auto = Any  # None until an agent is resolved, and read only after that
+else:
+    Auto = None
 
 Count = Annotated[int, Meta(ge=1, le=MAX_COUNT)]
 Whole = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
@@ -53,8 +59,12 @@ class Settings:
         """Raise `UserError` if fields contradict each other. Sees only concrete values."""
 
 
+def field_hints(cls: type) -> dict[str, Any]:
+    return _field_hints(cls)
+
+
 @functools.cache
-def field_hints(cls: type[Settings]) -> dict[str, Any]:
+def _field_hints(cls: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
@@ -74,15 +84,16 @@ def _is_traced(hint: Any) -> bool:
 
 
 @functools.cache
-def _traced_fields(cls: type[Settings]) -> frozenset[str]:
+def _traced_fields(cls: Any) -> frozenset[str]:
     return frozenset(name for name, hint in field_hints(cls).items() if _is_traced(hint))
 
 
 def _flatten(settings: Settings) -> tuple[list[tuple[Any, Any]], Any]:
+    cls: Any = type(settings)
     traced, static = {}, {}
     for name, value in field_values(settings).items():
         # A number may be replaced by code, as a learning rate is by a schedule.
-        if name in _traced_fields(type(settings)) and not callable(value):
+        if name in _traced_fields(cls) and not callable(value):
             traced[name] = value
         else:
             static[name] = tuple(value) if isinstance(value, list) else value

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import jax
 import xarray as xr
 
 from jaxrl_bias.core.errors import located, require
@@ -14,6 +15,7 @@ from jaxrl_bias.engine import machine
 from jaxrl_bias.engine.experiment import Experiment
 from jaxrl_bias.engine.forecast import Forecast, forecast
 from jaxrl_bias.engine.runner import Progress, Record, Runner
+from jaxrl_bias.engine.studies import Study
 from jaxrl_bias.engine.sweep import Sweep
 from jaxrl_bias.results import store
 
@@ -40,17 +42,32 @@ def run(
     """
     experiment = prepare(experiment, seeds, steps, episodes, set)
     folder = results_folder(experiment, out)
+    if experiment.kind != "agents":
+        return _run_study(Study(experiment), folder, overwrite, report, progress)
     sweep = Sweep(experiment)
     sweep.lay_out()  # refuses what cannot fit before anything is written
     with store.locked(folder) if machine.is_leader() else nullcontext():
-        folders.take_over(sweep, folder, folders.adopt(sweep, folder, overwrite), overwrite)
+        folders.take_over(sweep, folder, overwrite)
         runner = Runner(sweep, folder, callback, progress)
         runner.run(runner.checkpoint.layouts() or sweep.lay_out())
-        dataset = sweep.dataset(folder)
-        if machine.is_leader():
-            store.publish(folder, dataset)
-            runner.checkpoint.clear()
-    return dataset
+        return folders.finish(folder, sweep.dataset(folder), report)
+
+
+def _run_study(
+    study: Study,
+    folder: Path,
+    overwrite: bool,
+    report: bool,
+    progress: Callable[[Progress], None] | None,
+) -> xr.Dataset:
+    require(
+        jax.process_count() == 1, "a study runs on one host; split it with --seeds A:B and merge"
+    )
+    with store.locked(folder):
+        dataset = study.compute(folder, progress)
+        if not folders.holds(folder, study.identity):
+            folders.make_way(folder, overwrite)
+        return folders.finish(folder, dataset, report)
 
 
 def plan(
@@ -61,9 +78,10 @@ def plan(
     episodes: int | None = None,
     set: Mapping[str, Any] | None = None,
     trial: bool = False,
-) -> Forecast:
+) -> Forecast | Study:
     """What a run would take, without training. With `trial`, a few seconds' training times it."""
-    return forecast(Sweep(prepare(experiment, seeds, steps, episodes, set)), trial)
+    experiment = prepare(experiment, seeds, steps, episodes, set)
+    return forecast(Sweep(experiment), trial) if experiment.kind == "agents" else Study(experiment)
 
 
 def prepare(

@@ -12,6 +12,7 @@ from jaxrl_bias.core.errors import UserError, located, match_name, require
 from jaxrl_bias.engine import user_code
 from jaxrl_bias.engine.overrides import override
 from jaxrl_bias.engine.tables import Table, as_tables, storable
+from jaxrl_bias.results import store
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, beside it in a checkout.
@@ -45,6 +46,13 @@ class Experiment:
             except (OSError, tomllib.TOMLDecodeError) as error:
                 raise UserError(f"cannot be read as TOML: {error}") from None
         experiment.path = path
+        return experiment
+
+    @classmethod
+    def stored(cls, text: str, folder: Path) -> "Experiment":
+        """From the text that `to_toml` wrote for a results folder."""
+        experiment = cls(**tomllib.loads(text))
+        experiment.path = folder / store.EXPERIMENT
         return experiment
 
     @property

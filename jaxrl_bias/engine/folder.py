@@ -16,8 +16,8 @@ from jaxrl_bias.results.dataset import to_results
 log = logging.getLogger("jaxrl_bias")
 
 
-def adopt(sweep: Sweep, folder: Path, overwrite: bool) -> bool:
-    """Give `sweep` the stored work that it can use. Returns whether it loses nothing of the folder."""
+def _adopt(sweep: Sweep, folder: Path, overwrite: bool) -> bool:
+    """Give `sweep` the stored work that it can use. Returns whether nothing would be lost."""
     finished = _read(Checkpoint(folder, sweep.identity).finished)
     published = _read(folder / store.RESULTS)
     if finished is not None and finished.attrs["identity"] == sweep.identity:
@@ -28,7 +28,7 @@ def adopt(sweep: Sweep, folder: Path, overwrite: bool) -> bool:
     is_complete = published is not None and published.attrs["complete"]
     source = published if finished is None and is_complete else finished
     keeps_all = source is not None and sweep.reuse(to_results(source))
-    is_same = published is not None and published.attrs.get("identity") == sweep.identity
+    is_same = published is not None and published.attrs["identity"] == sweep.identity
     return is_same or (keeps_all and source is published) or not store.occupied(folder)
 
 
@@ -46,15 +46,15 @@ def make_way(folder: Path, overwrite: bool) -> Path | None:
     return place
 
 
-def take_over(sweep: Sweep, folder: Path, loses_nothing: bool, overwrite: bool) -> None:
-    """Make the folder this sweep's, after `adopt`."""
+def take_over(sweep: Sweep, folder: Path, overwrite: bool) -> None:
+    """Make the folder this sweep's, and give the sweep the stored work that it can use."""
+    loses_nothing = _adopt(sweep, folder, overwrite)
     machine.gather(0)  # every host has read what the leader is about to move
     if machine.is_leader():
         place = None if loses_nothing else make_way(folder, overwrite)
         reused = [result for result in sweep.results if result.finished]
-        for result in reused if place else []:
-            own = Path(store.PARAMETERS, result.label.fingerprint)
-            if (place / own).exists():
+        for own in (Path(store.PARAMETERS, result.label.fingerprint) for result in reused):
+            if place and (place / own).exists():
                 shutil.copytree(place / own, folder / own, dirs_exist_ok=True)
         if reused:
             log.info("Reusing %s finished runs", f"{sum(len(r.finished) for r in reused):,}")
@@ -63,9 +63,27 @@ def take_over(sweep: Sweep, folder: Path, loses_nothing: bool, overwrite: bool) 
     machine.gather(0)
 
 
+def finish(folder: Path, dataset: xr.Dataset, report: bool) -> xr.Dataset:
+    """Store complete results, and draw them."""
+    dataset.encoding["source"] = str((folder / store.RESULTS).resolve())  # as `load` gives it
+    if machine.is_leader():
+        store.publish(folder, dataset)
+        Checkpoint(folder, dataset.attrs["identity"]).clear()
+        if report:
+            from jaxrl_bias.results.report import write_report  # matplotlib is slow to import
+
+            write_report(dataset, folder)
+    return dataset
+
+
+def holds(folder: Path, identity: str) -> bool:
+    """Whether the folder's results are those of this very experiment."""
+    published = _read(folder / store.RESULTS)
+    return published is not None and published.attrs["identity"] == identity
+
+
 def _read(path: Path) -> xr.Dataset | None:
     try:
-        dataset = store.load(path)
+        return store.load(path)
     except UserError:
         return None
-    return dataset if dataset.attrs["kind"] == "agents" else None

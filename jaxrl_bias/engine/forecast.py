@@ -48,10 +48,12 @@ class Forecast:
             f"{len(self.groups)} groups in {programs} compiled program"
             + ("s, because one run of each group cannot fit together" if programs > 1 else ""),
             f"devices: {self.devices} of {self.machine}",
-            f"memory: about {size_text(self.peak_bytes)} a device, of {size_text(self.memory)} available",
+            f"memory: about {size_text(self.peak_bytes)} a device, "
+            f"of {size_text(self.memory)} available",
             f"per-seed curves: kept for {self.kept_seeds:,} seeds; statistics cover all",
             "",
-            f"{'group':{width}}  configurations  program  state a run  memory a run  runs a wave    waves",
+            f"{'group':{width}}  configurations  program  state a run  memory a run  "
+            "runs a wave    waves",
             *(
                 f"{g.name:{width}}  {g.configurations:14,}  {g.program:7}  "
                 f"{size_text(g.state_bytes):>11}  {size_text(g.run_bytes):>12}  "

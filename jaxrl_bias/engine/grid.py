@@ -128,7 +128,9 @@ class _Expansion:
             ]
             for label, agent_swept, agent in agents:
                 with located(f"agents.{label}"):
-                    task = make_task(agent, prepared, schedule.unit, evaluation, self.metrics)
+                    task = make_task(
+                        agent, prepared, schedule.unit, schedule.length, evaluation, self.metrics
+                    )
                 axes = {("env", key): value for key, value in swept.items()}
                 axes |= {("agent", key): value for key, value in agent_swept.items()}
                 yield Configuration(label, name, axes, env, task, schedule)

@@ -1,5 +1,6 @@
 """How runs are cut into blocks, and blocks into waves that fit the devices' memory."""
 
+import heapq
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -64,16 +65,19 @@ def fit(demands: Sequence[Demand], devices: int, memory: int) -> list[Shape]:
 
 
 def cut(remaining: Sequence[Seeds], shape: Shape) -> Iterator[list[Block]]:
-    """The blocks of each wave. Configurations take turns, so that they fill up together."""
-    turns = itertools.zip_longest(*(_pieces(seeds, shape.width) for seeds in remaining))
-    blocks = (Block(i, seeds) for turn in turns for i, seeds in enumerate(turn) if seeds)
+    """The blocks of each wave, lowest seeds first.
+
+    So configurations fill up together, and a resumed sweep cuts what is left as it did before.
+    """
+    queues = (_blocks(i, seeds, shape.width) for i, seeds in enumerate(remaining))
+    blocks = heapq.merge(*queues, key=lambda block: block.seeds.ranges[0].start)
     while wave := list(itertools.islice(blocks, shape.blocks)):
         yield wave
 
 
-def _pieces(seeds: Seeds, width: int) -> Iterator[Seeds]:
+def _blocks(configuration: int, seeds: Seeds, width: int) -> Iterator[Block]:
     while piece := seeds.first(width):
-        yield piece
+        yield Block(configuration, piece)
         seeds -= piece
 
 

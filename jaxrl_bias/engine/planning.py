@@ -54,17 +54,19 @@ def kept_seeds(grid: Grid, groups: Sequence[Group]) -> Seeds:
         f"the statistics alone would take {size_text(statistics)}, and the limit is "
         f"{size_text(MAX_STATISTICS_BYTES)}; lower records, or sweep fewer values",
     )
-    per_seed = 4 * cells * len({name for group in groups for name in group.scalars})
-    return grid.seeds.first(int(grid.options.curves_megabytes * 1e6 // per_seed))
+    scalars = {name for group in groups for name in group.scalars}
+    return grid.seeds.first(seeds_with_room(grid.options.curves_megabytes, cells * len(scalars)))
+
+
+def seeds_with_room(megabytes: float, values_per_seed: int) -> int:
+    return int(megabytes * 1e6 // (4 * values_per_seed))
 
 
 def demand_of(group: Group, remaining: Sequence[Seeds]) -> Demand:
     task, state = group.first.task, bytes_of(group.run)
     curves = 2 * 4 * legs_per_call(group) * len(group.scalars)
     if isinstance(task.agent, DeepAgent):
-        run_bytes = (
-            state + _update_bytes(group) + _simulator_bytes(task)
-        )
+        run_bytes = state + _update_bytes(group) + _simulator_bytes(task)
         most = _CPU_DEEP_RUNS
     else:
         run_bytes = 3 * state  # measuring takes a table or two more
@@ -129,6 +131,7 @@ def _update_bytes(group: Group) -> int:
             yield from computed(inner)
 
     task = group.first.task
+    assert isinstance(task.agent, DeepAgent)
     traced = jax.make_jaxpr(task.agent.learn)(group.run.agent, task.env, 0, 0, jax.random.key(0))
     return 2 * bytes_of(list(computed(traced.jaxpr)))
 

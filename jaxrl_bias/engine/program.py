@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxrl_bias.engine import machine
 from jaxrl_bias.engine.groups import Group
 from jaxrl_bias.engine.layout import Shape
+from jaxrl_bias.envs.finite import Solved
 from jaxrl_bias.results import moments
 from jaxrl_bias.training import loop, records
 from jaxrl_bias.training.exact import acting_values
@@ -111,6 +112,7 @@ def _advance(group: Group, tasks: Task, lanes: Lanes, runs: Run, legs: Array) ->
 
 
 def _acting_table(task: Task, run: Run) -> Array:
+    assert isinstance(task.env, Solved)
     agent = loop.current_agent(task, run)
     values = acting_values(agent.rule, agent.table(run.agent, task.env))
-    return jnp.where(task.env.scored_pairs() & ~run.diverged, values, jnp.nan)  # type: ignore[attr-defined]
+    return jnp.where(task.env.scored_pairs() & ~run.diverged, values, jnp.nan)

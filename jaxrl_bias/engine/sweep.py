@@ -117,7 +117,7 @@ def _truth(configuration: Configuration, group: Group) -> dict[str, np.ndarray]:
 def _column_names(
     configurations: Sequence[Configuration], groups: Sequence[Group]
 ) -> dict[tuple[str, str], str]:
-    """A swept setting goes by its own name, or by `env.<name>` or `agent.<name>` if that is taken."""
+    """A swept setting goes by its own name, or by `<owner>.<name>` if that is taken."""
     metrics = {name for group in groups for name in group.metrics}
     taken = RESERVED | {f"{name}_{part}" for name in (*metrics, TABLE) for part in STATISTICS}
     clashes = ", ".join(metrics & (taken | {TABLE}))

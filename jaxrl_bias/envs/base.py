@@ -4,11 +4,10 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxrl_bias.core.control import select
 from jaxrl_bias.core.randomness import normal
-from jaxrl_bias.core.settings import Count, Fraction, NonNegative, Settings
+from jaxrl_bias.core.settings import Count, Fraction, NonNegative, Scalar, Settings
 
 
 class Spaces(NamedTuple):
@@ -92,6 +91,6 @@ class Environment(Settings):
         return jnp.ones(self.spaces.actions, bool)
 
 
-def from_unit_range(action: Array, low: ArrayLike, high: ArrayLike) -> Array:
+def from_unit_range(action: Array, low: Scalar, high: Scalar) -> Array:
     """An action in [-1, 1], within a task's own bounds."""
     return low + (action + 1) * (jnp.asarray(high) - low) / 2

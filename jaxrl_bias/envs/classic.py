@@ -4,24 +4,26 @@ from typing import Annotated
 
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 from msgspec import Meta
 
-from jaxrl_bias.core.settings import NonNegative
+from jaxrl_bias.core.settings import Fraction, NonNegative, Scalar
 from jaxrl_bias.envs.finite import Finite, few_starts, make_tables
 from jaxrl_bias.envs.solver import Tables
 
 Actions = Annotated[int, Meta(ge=1, le=100_000)]
 
 # (how many such bets, pockets covered, net win)
-_BETS = [(38, 1, 35), (58, 2, 17), (15, 3, 11), (24, 4, 8), (12, 5, 6), (11, 6, 5), (6, 12, 2), (6, 18, 1)]  # fmt: skip
+_BETS = [
+    (38, 1, 35), (58, 2, 17), (15, 3, 11), (24, 4, 8),
+    (12, 5, 6), (11, 6, 5), (6, 12, 2), (6, 18, 1),
+]  # fmt: skip
 _POCKETS = 38
 
 
 class Chain(Finite):
     """From A, action 0 leads to B and action 1 ends. B's actions all pay N(mean, std²) and end."""
 
-    discount = 1.0
+    discount: Fraction = 1.0
     mean: float = -0.2
     std: NonNegative = 1.0
     actions: Actions = 10
@@ -33,7 +35,7 @@ class Chain(Finite):
 class MetaChain(Finite):
     """Each episode starts in one of several chains. State i is A of chain i; the Bs follow."""
 
-    discount = 1.0
+    discount: Fraction = 1.0
     means: Annotated[tuple[float, ...], Meta(min_length=1)] = (-0.6, -0.4, -0.2, 0.2, 0.4, 0.6)
     std: NonNegative = 1.0
     actions: Actions = 10
@@ -48,7 +50,7 @@ class MetaChain(Finite):
 class GridWorld(Finite):
     """Cross a square grid to the far corner. Steps pay −12 or +10; acting in the goal pays +5."""
 
-    discount = 0.95
+    discount: Fraction = 0.95
     size: Annotated[int, Meta(ge=2, le=1_000)] = 3
 
     def tables(self) -> Tables:
@@ -66,7 +68,7 @@ class GridWorld(Finite):
 class Roulette(Finite):
     """One state. Action 0 leaves the table; each of the other 170 bets 1 on 38 pockets."""
 
-    discount = 0.95
+    discount: Fraction = 0.95
 
     def tables(self) -> Tables:
         counts, covered, win = np.transpose(_BETS)
@@ -80,7 +82,7 @@ class Roulette(Finite):
         )
 
 
-def _chains(means: object, std: ArrayLike, actions: int) -> Tables:
+def _chains(means: object, std: Scalar, actions: int) -> Tables:
     means = jnp.asarray(means, jnp.float32)
     chains = len(means)
     state, action = np.ogrid[: 2 * chains, : max(actions, 2)]

@@ -85,7 +85,7 @@ class Envpool(Environment):
         if isinstance(space, gymnasium.spaces.Discrete):
             return action
         return from_unit_range(
-            action.reshape(space.shape), np.float32(space.low), np.float32(space.high)
+            action.reshape(space.shape), jnp.float32(space.low), jnp.float32(space.high)
         )
 
     def _outcome(self, observation: Array, score: Array, over: Array, life_lost: Array) -> Outcome:
@@ -217,7 +217,7 @@ def _close(handles: np.ndarray) -> np.ndarray:
 def _on_host(
     function: Callable[..., Any], shapes: Any, batch: tuple[int, ...] = ()
 ) -> Callable[..., Any]:
-    """`function` of a flat batch of runs, as a function of one run: any vmaps make one call of it."""
+    """`function` of a flat batch of runs, as one of a single run. Under vmap it is called once."""
 
     def flat(*arguments: Any) -> Any:
         results = function(*(np.asarray(x).reshape(-1, *x.shape[len(batch) :]) for x in arguments))

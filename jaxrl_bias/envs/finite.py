@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxrl_bias.core import randomness
 from jaxrl_bias.core.errors import UserError, require
+from jaxrl_bias.core.settings import Scalar
 from jaxrl_bias.core.validation import is_concrete
 from jaxrl_bias.envs.base import Environment, Outcome, Spaces
 from jaxrl_bias.envs.solver import MAX_SWEEPS, Tables, Truth, solve
@@ -58,8 +58,8 @@ class Finite(Environment):
             _check_tables(jax.device_get(_tables(self)))
             if self.discount > 0.999 and not self.prepare().truth.converged:
                 raise UserError(
-                    f"with discount {self.discount:g} the task has no finite value (value iteration "
-                    f"did not settle in {MAX_SWEEPS:,} sweeps); lower the discount"
+                    f"with discount {self.discount:g} the task has no finite value (value "
+                    f"iteration did not settle in {MAX_SWEEPS:,} sweeps); lower the discount"
                 )
 
 
@@ -137,7 +137,7 @@ class FiniteMDP(Finite):
         super().check()
 
 
-def few_starts(start: ArrayLike) -> tuple[int, ...]:
+def few_starts(start: Array | np.ndarray) -> tuple[int, ...]:
     """The states of a start distribution, if there are several and few enough to show."""
     states = np.flatnonzero(np.asarray(start)).tolist()
     return tuple(states) if 1 < len(states) <= MAX_SHOWN_STARTS else ()
@@ -174,7 +174,7 @@ def make_tables(
         raise UserError(f"shapes do not fit [states, actions, outcomes]: {shapes}") from None
     first = jnp.eye(1, states)[0] if start is None else jnp.asarray(start, jnp.float32)
     require(first.shape == (states,), f"start needs a probability for each of the {states} states")
-    return Tables(*outcomes, legal=mask[..., 0], start=first)  # type: ignore[misc]
+    return Tables._make([*outcomes, mask[..., 0], first])
 
 
 @jax.jit

@@ -104,7 +104,8 @@ def class_around(task: Any, name: str) -> type[Environment]:
     options = {field.name: getattr(defaults, field.name) for field in dataclasses.fields(defaults)}
     limit = int(options.pop("max_steps_in_episode", Environment.time_limit))
     if not name.endswith(_MINATAR):
-        return with_options(Gymnax, name, options, task=task, time_limit=limit)
+        home = type(task).__module__  # so that a stored experiment names the user's own class
+        return with_options(Gymnax, name, options, task=task, time_limit=limit, __module__=home)
     # Freeway's clock is part of the game; the others' cap is gymnax's own addition.
     limit = limit if "Freeway" in name else MAX_COUNT
     return with_options(MinAtar, name, options, task=task, time_limit=limit)
@@ -126,11 +127,11 @@ def _spaces(cls: type[Gymnax], params: Any) -> Spaces:
     # Several tasks declare a shape other than the one that they return.
     first = jax.eval_shape(lambda: cls.task.reset_env(jax.random.key(0), params)[0])
     is_grid = issubclass(cls, MinAtar)
-    observations: Any = ("grid", first.shape) if is_grid else ("vector", (first.size,))
+    observing = Spaces("grid", first.shape, 0) if is_grid else Spaces("vector", (first.size,), 0)
     if isinstance(actions, spaces.Discrete):
-        return Spaces(*observations, int(actions.n))
+        return observing._replace(actions=int(actions.n))
     if isinstance(actions, spaces.Box):
-        return Spaces(*observations, math.prod(actions.shape), continuous=True)
+        return observing._replace(actions=math.prod(actions.shape), continuous=True)
     raise UserError(
         f"actions must be Discrete or a Box, but {cls.name} has {type(actions).__name__}"
     )

@@ -1,4 +1,4 @@
-"""A `Settings` class for a third party's task, so that its options are checked and swept as ours."""
+"""A `Settings` class for a third party's task, whose options are then checked and swept."""
 
 import types
 from collections.abc import Mapping
@@ -29,6 +29,7 @@ def with_options(
             for option, default in fields.items()
         },
         "__module__": base.__module__,
+        "__doc__": base.__doc__,
         "name": name,
         **fields,
         **members,

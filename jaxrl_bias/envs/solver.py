@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+
+from jaxrl_bias.core.settings import Scalar
 
 MAX_SWEEPS = 200_000
 OPTIMAL_TOLERANCE = 1e-5  # relative above 1
@@ -34,7 +35,7 @@ class Truth(NamedTuple):
 
 
 @jax.jit
-def solve(tables: Tables, discount: ArrayLike) -> Truth:
+def solve(tables: Tables, discount: Scalar) -> Truth:
     """Value iteration, then the same again on what rounding left over."""
     onward = jnp.where(tables.terminated, 0.0, tables.probability)
     successor = _successors(tables, onward > 0)
@@ -43,7 +44,7 @@ def solve(tables: Tables, discount: ArrayLike) -> Truth:
     def best(q: Array) -> Array:
         return jnp.where(reachable, jnp.where(tables.legal, q, -jnp.inf).max(1), 0.0)
 
-    def iterate(reward: Array, tolerance: ArrayLike) -> tuple[Array, Array]:
+    def iterate(reward: Array, tolerance: Scalar) -> tuple[Array, Array]:
         def backup(v: Array) -> Array:
             return reward + discount * (onward * v[tables.next_state]).sum(2)
 
@@ -78,7 +79,7 @@ def _successors(tables: Tables, continues: Array) -> Array:
 
 
 def _fixed_point(
-    update: Callable[[Array], Array], start: Array, tolerance: ArrayLike
+    update: Callable[[Array], Array], start: Array, tolerance: Scalar
 ) -> tuple[Array, Array]:
     def sweep(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         x, _, count = carry

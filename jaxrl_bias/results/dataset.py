@@ -16,11 +16,12 @@ from jaxrl_bias.results.seeds import Seeds
 FORMAT_VERSION = 1
 TABLE = "q"
 TABLE_AXES = ("state", "action")
+_TRUTHS = {"v_star": (), "q_star": TABLE_AXES}
 STATISTICS = ("mean", "sem", "count", "squares")
 # The names that the dataset and summary.csv use themselves, which a swept setting may not take.
 RESERVED = frozenset({
     "agent", "env", "config", "seed", "seeds", "step", "episode", "metric", "mean", "sem", "start",
-    "member", "settings", "fingerprint", "finished_seeds", "restarts", "recorded", "v_star", "q_star",
+    "member", "settings", "fingerprint", "finished_seeds", "restarts", "recorded", *_TRUTHS,
     *TABLE_AXES,
 })  # fmt: skip
 
@@ -34,9 +35,13 @@ def metric_names(dataset: xr.Dataset) -> list[str]:
     return list(json.loads(dataset.attrs["metrics"]))
 
 
+def swept_owners(dataset: xr.Dataset) -> dict[str, str]:
+    """Whose each swept setting is: "env" or "agent"."""
+    return json.loads(dataset.attrs["swept"])
+
+
 def swept_names(dataset: xr.Dataset, owner: str | None = None) -> list[str]:
-    """The swept settings, or only those whose `owner` is "env" or "agent"."""
-    return [name for name, of in json.loads(dataset.attrs["swept"]).items() if owner in (None, of)]
+    return [name for name, of in swept_owners(dataset).items() if owner in (None, of)]
 
 
 def select_configuration(dataset: xr.Dataset, which: Mapping[str, Any]) -> int:
@@ -73,10 +78,10 @@ def to_dataset(
             variables[name] = ("config", "seed", unit), curves
     if any(result.table for result in results):
         variables |= _statistics(TABLE, TABLE_AXES, [result.table for result in results])
-    for name, axes in (("v_star", ()), ("q_star", TABLE_AXES)):
+    for name, own_axes in _TRUTHS.items():
         truths = [result.truth.get(name) for result in results]
         if any(truth is not None for truth in truths):
-            variables[name] = ("config", *axes), _stack(truths)
+            variables[name] = ("config", *own_axes), _stack(truths)
     variables["recorded"] = ("config", unit), np.stack([np.isin(times, r.times) for r in results])
 
     labels = [result.label for result in results]
@@ -89,7 +94,7 @@ def to_dataset(
         "finished_seeds": [str(result.finished) for result in results],
         "restarts": [result.restarts for result in results],
     }
-    coords = {"config": np.arange(len(results)), "seed": kept.array(), unit: times}
+    coords: dict[str, Any] = {"config": np.arange(len(results)), "seed": kept.array(), unit: times}
     header = {
         "format_version": FORMAT_VERSION,
         "unit": unit,
@@ -110,9 +115,11 @@ def to_results(dataset: xr.Dataset) -> list[Result]:
     for i, recorded in enumerate(arrays["recorded"]):
         values = {name: arrays[name][i] for name in swept}
         label = Label(
-            *(str(arrays[name][i]) for name in ("agent", "env")),
-            {name: value for name, value in values.items() if not pd.isna(value) and value != ""},
-            *(str(arrays[name][i]) for name in ("settings", "fingerprint")),
+            agent=str(arrays["agent"][i]),
+            env=str(arrays["env"][i]),
+            swept={name: x for name, x in values.items() if not pd.isna(x) and x != ""},
+            settings=str(arrays["settings"][i]),
+            fingerprint=str(arrays["fingerprint"][i]),
         )
         result = Result(label, arrays[time_axis(dataset)][recorded], kept)
         for name in metrics:
@@ -121,7 +128,7 @@ def to_results(dataset: xr.Dataset) -> list[Result]:
                 if name in arrays:
                     result.curves[name] = arrays[name][i][:, recorded]
         result.table = _own_moments(arrays, TABLE, i)
-        truths = {name: arrays[name][i] for name in ("v_star", "q_star") if name in arrays}
+        truths = {name: arrays[name][i] for name in _TRUTHS if name in arrays}
         result.truth = {name: x for name, x in truths.items() if not np.isnan(x).all()}
         result.finished = _seeds(arrays["finished_seeds"][i])
         result.restarts = int(arrays["restarts"][i])

@@ -1,6 +1,6 @@
 """Count, mean and squared deviations: reduced on the device, merged on the host in float64."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,7 +32,7 @@ class Moments(NamedTuple):
         squares = self.squares + other.squares + gap**2 * self.size * share
         return Moments(size, self.mean + gap * share, squares)
 
-    def at(self, index: object) -> "Moments":
+    def at(self, index: Any) -> "Moments":
         return Moments(*(part[index] for part in self))
 
     def shown_mean(self) -> np.ndarray:

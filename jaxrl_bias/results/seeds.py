@@ -1,6 +1,5 @@
 """Sets of seeds, held as ranges so that a billion cost no more than ten."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -31,14 +30,12 @@ class Seeds:
         """From a count, "A:B", or several such ranges with commas between them."""
         ranges = []
         for part in str(given).split(","):
+            start, colon, end = part.rpartition(":")
             try:
-                bounds = [
-                    float(bound) for bound in re.fullmatch(r"(?:(.+):)?(.+)", part).groups("0")
-                ]  # type: ignore[union-attr]
-            except (AttributeError, ValueError):
+                first, stop = float(start if colon else 0), float(end)
+            except ValueError:
                 raise UserError(f'expected a count or a range "A:B", got {given!r}') from None
-            first, stop = bounds
-            require(":" in part or part == str(given), f'expected a count or "A:B", got {given!r}')
+            require(colon or part == str(given), f'expected a count or "A:B", got {given!r}')
             require(first % 1 == stop % 1 == 0, f"expected whole numbers, got {given!r}")
             require(0 <= first < stop, f"{given!r} holds no seed; a range A:B needs 0 <= A < B")
             require(stop <= MAX_SEED + 1, f"seeds go up to {MAX_SEED:,}, got {given!r}")

@@ -24,17 +24,22 @@ REPLACED = "replaced"
 OWNED = (RESULTS, SUMMARY, EXPERIMENT, REPORT, FIGURES, PARAMETERS, CHECKPOINT)
 
 
-def load(path: str | os.PathLike[str]) -> xr.Dataset:
-    """The results in a folder that `run` wrote, or in a results.nc."""
+def results_file(path: str | os.PathLike[str]) -> Path:
     file = Path(path).expanduser()
     file = file / RESULTS if file.is_dir() else file
     require(file.is_file(), f"{path}: no results here (looked for {file})")
+    return file
+
+
+def load(path: str | os.PathLike[str]) -> xr.Dataset:
+    """The results in a folder that `run` wrote, or in a results.nc."""
+    file = results_file(path)
     try:
         dataset = xr.load_dataset(file, engine="h5netcdf")
     except (OSError, ValueError) as error:
         raise UserError(f"{file}: not a readable results file ({error})") from error
-    version = dataset.attrs.get("format_version")
-    require(version is not None, f"{file}: not written by jaxrl_bias")
+    version = dataset.attrs.get("format_version", 0)
+    require(version, f"{file}: not written by jaxrl_bias")
     require(
         version <= FORMAT_VERSION, f"{file}: has format {version}; upgrade jaxrl_bias to read it"
     )

@@ -4,15 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtr
-from jax.typing import ArrayLike
 
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.randomness import greedy
-from jaxrl_bias.core.settings import Count, Fraction, NonNegative, Whole
+from jaxrl_bias.core.settings import Count, Fraction, NonNegative, Scalar, Whole
 from jaxrl_bias.rules.published import EBQL, TQC, mean_of
 
 
-def two_gaussian_mse(gap: ArrayLike, variance: ArrayLike, samples: int, split: ArrayLike) -> Array:
+def two_gaussian_mse(gap: Scalar, variance: Scalar, samples: int, split: Scalar) -> Array:
     """The MSE of the larger of two means, when `split` samples select and the rest evaluate."""
     spread = jnp.sqrt(2 * jnp.maximum(variance, 1e-30) / split)
     return variance / (samples - split) + jnp.square(gap) * ndtr(-gap / spread)
@@ -26,7 +25,7 @@ class AdaptiveEBQL(EBQL):
     """
 
     def target(
-        self, selecting: Array, evaluating: Array, legal: Array, k: ArrayLike, key: Array
+        self, selecting: Array, evaluating: Array, legal: Array, k: Scalar, key: Array
     ) -> Array:
         chosen = self.selectors(k, self.best_split(selecting.mean(2), legal))
         scores = jax.vmap(mean_of, (1, None))(selecting, chosen).mean(1)
@@ -48,7 +47,7 @@ class AdaptiveEBQL(EBQL):
 class AdaptiveTQC(TQC):
     """TQC that moves `drop` against the bias seen in its own recent episodes (ACC)."""
 
-    drop = 2.5
+    drop: NonNegative = 2.5
     max_drop: NonNegative = 5.0
     drop_rate: NonNegative = 0.1
     scale_decay: Fraction = 0.95
@@ -68,5 +67,5 @@ class AdaptiveTQC(TQC):
     def check(self) -> None:
         require(
             self.drop <= self.max_drop < self.atoms,
-            f"drop ({self.drop:g}) <= max_drop ({self.max_drop:g}) < atoms ({self.atoms}) must hold",
+            f"drop ({self.drop:g}) <= max_drop ({self.max_drop:g}) < atoms ({self.atoms}) fails",
         )

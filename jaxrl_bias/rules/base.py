@@ -5,10 +5,9 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxrl_bias.core.randomness import greedy
-from jaxrl_bias.core.settings import Count, Settings
+from jaxrl_bias.core.settings import Count, Scalar, Settings
 
 
 class Rule(Settings):
@@ -33,11 +32,11 @@ class Rule(Settings):
         """The value to act on, or for an actor to climb."""
         return z.mean()
 
-    def select(self, z: Array, k: ArrayLike) -> Array:
+    def select(self, z: Array, k: Scalar) -> Array:
         """What member `k` ranks next actions by."""
         return self.act(z)
 
-    def evaluate(self, z: Array, k: ArrayLike, key: Array) -> Array:
+    def evaluate(self, z: Array, k: Scalar, key: Array) -> Array:
         """Member `k`'s target atoms at the chosen action."""
         return z.mean(0)
 
@@ -46,7 +45,7 @@ class Rule(Settings):
         return jnp.ones(n)
 
     def target(
-        self, selecting: Array, evaluating: Array, legal: Array, k: ArrayLike, key: Array
+        self, selecting: Array, evaluating: Array, legal: Array, k: Scalar, key: Array
     ) -> Array:
         """Member `k`'s target atoms, from two sets of values [members, actions, atoms]."""
         scores = jax.vmap(self.select, (1, None))(selecting, k)

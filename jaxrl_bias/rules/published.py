@@ -2,19 +2,18 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxrl_bias.core import ranking
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.randomness import branch, greedy
-from jaxrl_bias.core.settings import Count, NonNegative
+from jaxrl_bias.core.settings import Count, NonNegative, Scalar
 from jaxrl_bias.rules.base import Rule
 
 
 class QL(Rule):
     """Q-learning: one member selects and evaluates."""
 
-    members = 1
+    members: Count = 1
     defining = ("members", "atoms")
 
     def check(self) -> None:
@@ -30,13 +29,13 @@ class EBQL(Rule):
 
     split: Count = 1
 
-    def select(self, z: Array, k: ArrayLike) -> Array:
+    def select(self, z: Array, k: Scalar) -> Array:
         return z[k].mean() if self.split == 1 else mean_of(z, self.selectors(k, self.split)).mean()
 
-    def evaluate(self, z: Array, k: ArrayLike, key: Array) -> Array:
+    def evaluate(self, z: Array, k: Scalar, key: Array) -> Array:
         return mean_of(z, ~self.selectors(k, self.split))
 
-    def selectors(self, k: ArrayLike, split: ArrayLike) -> Array:
+    def selectors(self, k: Scalar, split: Scalar) -> Array:
         """A mask of member `k` and those that follow it round the ensemble, `split` in all."""
         distance = jnp.arange(self.members) - k
         return jnp.where(distance < 0, distance + self.members, distance) < split
@@ -52,7 +51,7 @@ class EBQL(Rule):
 class DQL(EBQL):
     """Double Q-learning: EBQL with two members."""
 
-    members = 2
+    members: Count = 2
     defining = ("members", "atoms", "split")
 
     def check(self) -> None:
@@ -66,17 +65,17 @@ class Maxmin(Rule):
     def act(self, z: Array) -> Array:
         return z.mean(1).min()
 
-    def evaluate(self, z: Array, k: ArrayLike, key: Array) -> Array:
+    def evaluate(self, z: Array, k: Scalar, key: Array) -> Array:
         return z.min(0)
 
 
 class REDQ(Rule):
     """The mean selects; the minimum of a random `subset` of members evaluates."""
 
-    members = 10
+    members: Count = 10
     subset: Count = 2
 
-    def evaluate(self, z: Array, k: ArrayLike, key: Array) -> Array:
+    def evaluate(self, z: Array, k: Scalar, key: Array) -> Array:
         left = jnp.ones(self.members, bool)
         for draw in branch(key, self.subset):
             left &= jnp.arange(self.members) != greedy(jnp.zeros(self.members), left, draw)
@@ -92,11 +91,11 @@ class REDQ(Rule):
 class TQC(Rule):
     """Truncated Quantile Critics: pool all atoms, and drop the largest `drop` per member."""
 
-    atoms = 25
+    atoms: Count = 25
     drop: NonNegative = 2.0
     defining = ()
 
-    def evaluate(self, z: Array, k: ArrayLike, key: Array) -> Array:
+    def evaluate(self, z: Array, k: Scalar, key: Array) -> Array:
         return ranking.sort(z.ravel())
 
     def weights(self, n: int) -> Array:

@@ -1,4 +1,4 @@
-"""Probes of a rule: that it returns the right shapes, told in its own terms, and if it is linear."""
+"""Probes of a rule: whether it returns the right shapes, and whether it is linear."""
 
 import functools
 from collections.abc import Callable
@@ -60,7 +60,7 @@ def _check_structure(structure: Any, shapes: tuple[tuple[int, ...], ...]) -> Non
     )
     following = _trace(rule, "observe", lambda r, bias: r.observe(bias), bias)
     require(
-        jax.tree.structure(following) == jax.tree.structure(rule),
+        structure == jax.tree.structure(following),
         f"{type(rule).__name__}.observe must return the rule, with only its float fields changed",
     )
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxrl_bias.agents.base import Transition
 from jaxrl_bias.core.control import select, strongly_typed
+from jaxrl_bias.core.settings import Scalar
 from jaxrl_bias.rules import Rule
 
 
@@ -30,7 +30,7 @@ class Calibration(NamedTuple):
         return self._replace(trace=jnp.zeros(()), episode=jnp.zeros(2))
 
     def add(
-        self, value: Array, bonus: ArrayLike, transition: Transition, discount: ArrayLike
+        self, value: Array, bonus: Scalar, transition: Transition, discount: Scalar
     ) -> "Calibration":
         """Count one step, at which the agent valued its pair at `value`."""
         reward, ends = transition.reward, transition.terminated | transition.over

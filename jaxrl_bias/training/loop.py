@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxrl_bias.agents.base import Agent, DeepAgent, Transition
 from jaxrl_bias.core.control import batch_max, select, strongly_typed
 from jaxrl_bias.core.randomness import branch
+from jaxrl_bias.core.settings import Scalar
 from jaxrl_bias.envs.finite import Solved
 from jaxrl_bias.training.calibration import Calibration
 from jaxrl_bias.training.tally import Mean, Openings
@@ -67,7 +67,7 @@ def start(task: Task, key: Array) -> Run:
     )
 
 
-def advance(task: Task, run: Run, amount: ArrayLike) -> Run:
+def advance(task: Task, run: Run, amount: Scalar) -> Run:
     """Train for `amount` more steps or episodes, a number that the whole batch shares."""
     key = run.stream(TRAINING)
     if task.unit == "episode":
@@ -166,7 +166,11 @@ def _learn_meanwhile(
     def update(carry: tuple[Array, Any, dict[str, Mean]]) -> tuple[Array, Any, dict[str, Mean]]:
         index, state, means = carry
         state, seen = agent.learn(state, task.env, step, index, jax.random.fold_in(key, index))
-        return index + 1, state, {name: means[name].add(x, ~jnp.isnan(x)) for name, x in seen.items()}
+        return (
+            index + 1,
+            state,
+            {name: means[name].add(x, ~jnp.isnan(x)) for name, x in seen.items()},
+        )
 
     on_host = not task.env.is_pure  # then `pending` is a handle of non-negative integers
     count = agent.updates(step) + (batch_max(jnp.minimum(pending.min(), 0)) if on_host else 0)

@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxrl_bias.agents.base import DeepAgent
 from jaxrl_bias.core.control import select, when
 from jaxrl_bias.core.errors import require
+from jaxrl_bias.core.settings import Scalar
 from jaxrl_bias.envs.finite import Solved
 from jaxrl_bias.training import evaluation
 from jaxrl_bias.training.exact import exact_metrics
@@ -18,7 +18,7 @@ Metrics = dict[str, Array]  # scalars, or vectors named `<metric>_by_<axis>`
 
 
 @jax.jit
-def record(task: Task, run: Run, recorded: ArrayLike, evaluated: ArrayLike) -> tuple[Run, Metrics]:
+def record(task: Task, run: Run, recorded: Scalar, evaluated: Scalar) -> tuple[Run, Metrics]:
     """Measure a run. Unless `recorded`, its totals run on into the next record."""
     metrics = _measure(task, run, evaluated)
     overflowed = jnp.stack([jnp.isinf(x).any() for x in metrics.values()]).any()
@@ -36,7 +36,7 @@ def record(task: Task, run: Run, recorded: ArrayLike, evaluated: ArrayLike) -> t
     ), metrics
 
 
-def _measure(task: Task, run: Run, evaluated: ArrayLike) -> Metrics:
+def _measure(task: Task, run: Run, evaluated: Scalar) -> Metrics:
     agent, env = current_agent(task, run), task.env
     key = jax.random.fold_in(run.stream(MEASURING), run.steps)
     metrics = {"return": run.returns.value()}

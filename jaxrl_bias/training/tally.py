@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+
+from jaxrl_bias.core.settings import Scalar
 
 
 class Mean(NamedTuple):
@@ -18,7 +19,7 @@ class Mean(NamedTuple):
     def empty(cls, shape: tuple[int, ...] = ()) -> "Mean":
         return cls(jnp.zeros(shape), jnp.zeros(shape), jnp.zeros(shape, jnp.int32))
 
-    def add(self, value: ArrayLike, counts: ArrayLike) -> "Mean":
+    def add(self, value: Scalar, counts: Scalar) -> "Mean":
         term = jnp.where(counts, value - self.lost, 0)
         total = self.total + term
         lost = jnp.where(counts, (total - self.total) - term, self.lost)

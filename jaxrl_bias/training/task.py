@@ -36,6 +36,7 @@ def make_task(
     agent: Agent,
     env: Environment,
     unit: Unit,
+    length: int,
     evaluation: Evaluation,
     metrics: Mapping[str, Metric],
 ) -> Task:
@@ -46,7 +47,7 @@ def make_task(
     )
     check_shapes(agent.rule)
     return Task(
-        agent=agent.resolve(env),
+        agent=agent.resolve(env).lasting(length),
         env=env,
         unit=unit,
         evaluation=evaluation,

@@ -41,9 +41,12 @@ def train(
     require(env.is_pure, "envpool's simulators are not pure functions: train on them with jb.run")
     evaluation = validated(evaluation or Evaluation())
     schedule = make_schedule(steps, episodes, records, evaluation)
-    task = make_task(
-        validated(agent), validated(env).prepare(), schedule.unit, evaluation, metrics or {}
+    agent, env = validated(agent), validated(env).prepare()
+    require(
+        state is None or agent.lasting(schedule.length) is agent,
+        "to go on from a state, set anneal_steps: left unset, it is the length of one call",
     )
+    task = make_task(agent, env, schedule.unit, schedule.length, evaluation, metrics or {})
     count = len(schedule.times)
     ends = sorted({*schedule.times, schedule.length})
     legs = (

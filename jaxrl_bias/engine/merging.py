@@ -1,0 +1,89 @@
+"""One result from jobs that ran the same experiment on different seeds."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import xarray as xr
+
+from jaxrl_bias.core.errors import located, require
+from jaxrl_bias.engine import folder as folders
+from jaxrl_bias.engine.experiment import Experiment
+from jaxrl_bias.engine.fingerprint import digest
+from jaxrl_bias.engine.grid import Options
+from jaxrl_bias.engine.planning import seeds_with_room
+from jaxrl_bias.results import store
+from jaxrl_bias.results.dataset import swept_owners, time_axis, to_dataset, to_results
+from jaxrl_bias.results.result import Result
+from jaxrl_bias.results.seeds import Seeds
+
+
+def merge(
+    *sources: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    overwrite: bool = False,
+    report: bool = True,
+) -> xr.Dataset:
+    """Merge finished results folders into `out`, as if one job had run all their seeds."""
+    require(sources, "give the results folders to merge")
+    paths, folder = (
+        [store.results_file(source).parent for source in sources],
+        Path(out).expanduser(),
+    )
+    require(
+        folder.resolve() not in [path.resolve() for path in paths],
+        f"{folder} is one of the folders to merge; give another --out",
+    )
+    first = store.load(sources[0])
+    experiment = Experiment.stored(first.attrs["experiment"], paths[0])
+    megabytes = experiment.document.get("curves_megabytes", Options.curves_megabytes)
+    curves = [name for name, variable in first.data_vars.items() if "seed" in variable.dims]
+    room = seeds_with_room(megabytes, first["recorded"].size * len(curves))
+
+    results = [result.blank(Seeds()) for result in to_results(first)]
+    for source in sources:  # one at a time, so that memory does not grow with their number
+        dataset = store.load(source)
+        with located(source):
+            require(dataset.attrs["complete"], "is unfinished; run its command again to finish it")
+            results = _joined(results, to_results(dataset), room, sources[0])
+
+    seeds = str(results[0].finished)
+    attrs = {
+        key: first.attrs[key] for key in first.attrs if key not in ("kept_seeds", "format_version")
+    } | {
+        "seeds": seeds,
+        "experiment": experiment.override({"seeds": seeds}).to_toml(folder),
+        "identity": digest(f"{first.attrs['identity']} {seeds}".encode()),
+    }
+    merged = to_dataset(results, time_axis(first), swept_owners(first), attrs)
+    merged = merged.assign(
+        first[[name for name in first.data_vars if name not in merged]].data_vars
+    )
+    with store.locked(folder):
+        folders.make_way(folder, overwrite)
+        for path in paths:
+            if (path / store.PARAMETERS).exists():
+                shutil.copytree(
+                    path / store.PARAMETERS, folder / store.PARAMETERS, dirs_exist_ok=True
+                )
+        return folders.finish(folder, merged, report)
+
+
+def _joined(
+    so_far: Sequence[Result], more: Sequence[Result], room: int, first: object
+) -> list[Result]:
+    require(
+        [(r.label.agent, r.label.fingerprint) for r in so_far]
+        == [(r.label.agent, r.label.fingerprint) for r in more],
+        f"is a different experiment from {first}: its agents, settings, length, code or "
+        "library versions differ",
+    )
+    shared = so_far[0].finished & more[0].finished
+    require(not shared, f"its seeds {shared} overlap those of an earlier folder")
+    kept = (so_far[0].kept | more[0].kept).first(room)
+    joined = [result.blank(kept) for result in so_far]
+    for result, *parts in zip(joined, so_far, more, strict=True):
+        for part in parts:
+            result.absorb(part)
+    return joined
