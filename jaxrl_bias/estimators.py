@@ -52,7 +52,7 @@ def double(x: ArrayLike, key: Array | None = None) -> Array:
 
 def ensemble(x: ArrayLike, members: int = 5, key: Array | None = None) -> Array:
     """EE: the first of `members` equal parts selects, and the rest evaluate."""
-    return estimate(EBQL(members=members), x, key)
+    return estimate(EBQL(members=_count("members", members)), x, key)
 
 
 def weighted_double(x: ArrayLike, split: ArrayLike, key: Array | None = None) -> Array:
@@ -104,11 +104,12 @@ def monte_carlo(
     Trials are drawn a few megabytes at a time, and every estimator sees the same ones.
     """
     means, stds = _checked_gaussians(means, stds)
+    key = _checked_key(key)
     require(means.ndim == 1, "means must be one vector; vmap over several")
     samples, trials = _count("samples", samples), _count("trials", trials)
     require(
-        callable(estimator) or isinstance(estimator, Rule),
-        f"expected a rule or a function of the samples, got {estimator!r}",
+        isinstance(estimator, Rule) or (callable(estimator) and not isinstance(estimator, type)),
+        f"expected a rule such as rules.QL(), or a function of the samples, got {estimator!r}",
     )
     apply = functools.partial(estimate, estimator) if isinstance(estimator, Rule) else estimator
     width = min(trials, max(1, _NUMBERS_AT_ONCE // (len(means) * samples)))
@@ -170,7 +171,7 @@ def _optimal_split(means: Array, stds: Array, samples: int) -> Array:
 def _over_batch(rule: Rule, values: Array, key: Array | None) -> Array:
     *batch, variables, _, _ = values.shape
     flat = values.reshape(-1, *values.shape[-3:])
-    keys = jax.random.split(jax.random.key(0) if key is None else key, len(flat))
+    keys = jax.random.split(jax.random.key(0) if key is None else _checked_key(key), len(flat))
     legal = jnp.ones(variables, bool)
     return jax.vmap(largest, (None, 0, None, 0))(rule, flat, legal, keys).reshape(batch)
 
@@ -227,8 +228,15 @@ def _floats(name: str, value: Any) -> Array:
 
 def _count(name: str, value: Any) -> int:
     with located(name):
-        require(is_concrete(value), "fixes a shape, so it cannot be traced")
+        require(is_concrete(value), "fixes a shape, so it must be static under jit")
         return convert(value, Count)
+
+
+def _checked_key(key: Array) -> Array:
+    try:
+        return jax.random.fold_in(key, 0)
+    except (TypeError, ValueError):
+        raise UserError("key must be one key, such as jax.random.key(0)") from None
 
 
 def _checked_samples(x: ArrayLike) -> Array:

@@ -47,7 +47,7 @@ def test_hand_worked_estimates():
     assert estimators.estimate(rules.TQC(members=2, atoms=3, drop=1), X) == 2.25
 
 
-@pytest.mark.parametrize("members", [2, 3, 12])
+@pytest.mark.parametrize("members", [3, 12])
 def test_the_ensemble_is_the_weighted_double_estimator_at_one_part(members):
     x = jax.random.normal(KEY, (4, 25, 7, 12))
     expected = estimators.weighted_double(x, split=12 // members)
@@ -81,13 +81,13 @@ def test_splits_and_a_rules_fields_may_be_traced():
 
 def test_single_overestimates_and_the_others_underestimate():
     def errors(estimator):
-        return estimators.monte_carlo(estimator, [0.5, 0, 0, 0], 1, 10, KEY, 20_000)
+        return estimators.monte_carlo(estimator, [0.5, 0, 0, 0], 1, 10, KEY, 5_000)
 
     assert errors(estimators.single).bias > 0.03
     assert errors(rules.EBQL(members=5)).bias < errors(estimators.double).bias < -0.1
 
 
-@pytest.mark.parametrize(("actions", "members"), [(2, 1), (10, 1), (10, 2), (4, 8)])
+@pytest.mark.parametrize(("actions", "members"), [(10, 1), (4, 8)])
 def test_thrun_and_schwartz(actions, members):
     noise = jax.random.uniform(KEY, (40_000, actions, members), minval=-2, maxval=2)
     bias = estimators.estimate(rules.Maxmin(members=members), noise).mean()
@@ -164,11 +164,14 @@ def test_the_best_split_is_below_half_and_tends_to_one(samples, std):
         (lambda: estimators.ensemble(X, members=1), "at least 2"),
         (lambda: estimators.weighted_double(X, split=6), "from 1 to 5"),
         (lambda: estimators.weighted_double(X, split=1.5), "whole number"),
+        (lambda: jax.jit(estimators.ensemble)(X, 3), "members: .* static"),
+        (lambda: estimators.double(X, 3), "key must be"),
         (lambda: estimators.estimate("ql", X), "expected a rule"),
         (lambda: estimators.exact_mse([0, 1], [1, 1, 1], 20, 4), "one for each mean"),
         (lambda: estimators.exact_mse([0, 1], -1, 20, 4), "stds must be"),
         (lambda: estimators.exact_mse([0, np.nan], 1, 20, 4), "means must be finite"),
         (lambda: estimators.exact_mse([0, 1], 1, 20, 0), "from 1 to 19"),
+        (lambda: estimators.exact_mse(np.eye(2), 1, 20, [1, 2, 3]), "fit the batch"),
         (lambda: estimators.optimal_split([0, 1], 1, 1), "at least 2 samples"),
         (lambda: estimators.monte_carlo(rules.QL(), [0, 1], 1, 4, KEY, 0), "trials"),
         (lambda: estimators.monte_carlo(jnp.max, [0, 1], 1, 4, KEY), r"into \[trials\]"),

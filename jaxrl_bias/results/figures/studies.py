@@ -25,7 +25,7 @@ _TITLES = {
     "action_error": "Distance to the best action",
 }
 # The one-state task's metrics, and the size below which each one's axis is linear.
-_LINEAR_BELOW = {"bias": 1.0, "variance": 0.001, "action_error": 0.01}
+_LINEAR_BELOW = {"bias": 10.0, "variance": 0.01, "action_error": 0.01}
 _MOST_TASKS = 6
 _MEANS = "Means over trials, with 95% bands. Where rules coincide, the first hides the others."
 _MEDIANS = "Medians over the seeds that did not diverge, with 95% intervals from 6 seeds up."
