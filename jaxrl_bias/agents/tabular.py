@@ -72,6 +72,9 @@ class Tabular(Agent):
     def table(self, state: TabularState, env: Environment) -> Array:
         return state.values.swapaxes(1, 2)
 
+    def is_finite(self, state: TabularState) -> Array:
+        return jnp.isfinite(state.acting).all()
+
     def parameters(self, state: TabularState) -> Array:
         return state.values
 

@@ -1,7 +1,7 @@
 """A live bar on a terminal, and plain lines anywhere else."""
 
 import sys
-import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -11,7 +11,8 @@ from rich.console import Console
 from jaxrl_bias.engine.forecast import duration_text
 from jaxrl_bias.engine.runner import Progress
 
-_LINE_SECONDS = 5.0
+_FIRST_LINE_SECONDS, _LINE_SECONDS = 1.0, 5.0
+_REMEMBERED = 20
 
 
 @contextmanager
@@ -23,8 +24,12 @@ def showing_progress() -> Iterator[Callable[[Progress], None]]:
     bar = bars.Progress(*columns, console=Console(stderr=True))
     task = bar.add_task("")
 
+    describe = _describer()
+
     def show(progress: Progress) -> None:
-        bar.update(task, total=progress.total, completed=progress.done, description=_text(progress))
+        bar.update(
+            task, total=progress.total, completed=progress.done, description=describe(progress)
+        )
         bar.start()
 
     try:
@@ -34,28 +39,33 @@ def showing_progress() -> Iterator[Callable[[Progress], None]]:
 
 
 def _plain_lines() -> Callable[[Progress], None]:
-    due = time.monotonic()
+    due, describe = _FIRST_LINE_SECONDS, _describer()
 
     def show(progress: Progress) -> None:
         nonlocal due
-        if (progress.seconds > 0.5 and time.monotonic() >= due) or _is_done(progress):
-            print(_text(progress), file=sys.stderr, flush=True)
-            # An overnight log gets a line a minute or so, not thousands.
-            due = time.monotonic() + min(max(_LINE_SECONDS, progress.seconds / 20), 60)
+        text = describe(progress)
+        if progress.seconds >= due or _is_done(progress):
+            print(text, file=sys.stderr, flush=True)
+            # An overnight log gets a line a minute, not thousands.
+            due = progress.seconds + min(max(_LINE_SECONDS, progress.seconds / 20), 60)
 
     return show
 
 
+def _describer() -> Callable[[Progress], str]:
+    """The rate is that of the last stretches, since a warm-up says nothing of what follows it."""
+    recent = deque([(0.0, 0.0)], maxlen=_REMEMBERED)
+
+    def describe(progress: Progress) -> str:
+        done, seconds = (0.0, 0.0) if _is_done(progress) else recent[0]
+        recent.append((progress.done, progress.seconds))
+        rate = (progress.done - done) / (progress.seconds - seconds)
+        left = duration_text((progress.total - progress.done) / max(rate, 1e-9))
+        timing = f"took {duration_text(progress.seconds)}" if _is_done(progress) else f"{left} left"
+        return f"{progress.done / progress.total:4.0%}  {rate:,.0f} {progress.unit}s/s  {timing}"
+
+    return describe
+
+
 def _is_done(progress: Progress) -> bool:
     return progress.done >= progress.total * (1 - 1e-9) - 0.5
-
-
-def _text(progress: Progress) -> str:
-    rate = progress.done / progress.seconds
-    left = (progress.total - progress.done) / max(rate, 1e-9)
-    timing = (
-        f"took {duration_text(progress.seconds)}"
-        if _is_done(progress)
-        else f"{duration_text(left)} left"
-    )
-    return f"{progress.done / progress.total:4.0%}  {rate:,.0f} {progress.unit}s/s  {timing}"

@@ -27,12 +27,15 @@ def _word(key: Array) -> Array:
     return _mix(_mix(data[0] + _GOLDEN) ^ data[-1])
 
 
+def child(key: Array, index: Array | int) -> Array:
+    """A key for each index. Unlike `jax.random.fold_in` it is free, and sound only a few deep."""
+    # Affine maps do not commute, so child i of child j is not child j of child i.
+    factor = _BRANCH * (2 * jnp.uint32(index) + 1)
+    return jax.random.wrap_key_data(jax.random.key_data(key) * factor + _GOLDEN)
+
+
 def branch(key: Array, count: int) -> list[Array]:
-    """`count` distinct keys. Unlike `jax.random.split` it is free, and sound only a few deep."""
-    data = jax.random.key_data(key)
-    # Affine maps do not commute, so branch i of branch j is not branch j of branch i.
-    odd = _BRANCH * np.arange(1, 2 * count, 2, dtype=np.uint32)
-    return [jax.random.wrap_key_data(data * factor + _GOLDEN) for factor in odd]
+    return [child(key, index) for index in range(count)]
 
 
 def uniform(key: Array) -> Array:

@@ -21,8 +21,13 @@ from jaxrl_bias.training.loop import Run
 from jaxrl_bias.training.task import Task
 
 _SHARED, _SPLIT = PartitionSpec(), PartitionSpec("blocks")
-# XLA hands small reductions to a library whose calls cost more than tabular steps do.
-_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+_CPU_OPTIONS = {
+    # By default XLA hands small reductions to a library whose calls cost more than our steps do.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # Level 3 unrolls the gathers of a step, and is slower both to compile and to run.
+    "xla_backend_optimization_level": 2,
+    "xla_cpu_prefer_vector_width": 512,
+}
 
 
 class Lanes(NamedTuple):

@@ -14,6 +14,7 @@ from jaxrl_bias.engine.experiment import Experiment
 from jaxrl_bias.engine.fingerprint import digest, fingerprint, library_versions, settings_of
 from jaxrl_bias.engine.grid import Configuration, expand
 from jaxrl_bias.engine.groups import Group, make_groups
+from jaxrl_bias.engine.sweeps import column_names
 from jaxrl_bias.envs.finite import Solved
 from jaxrl_bias.results.dataset import RESERVED, STATISTICS, TABLE, to_dataset
 from jaxrl_bias.results.moments import Moments
@@ -117,16 +118,8 @@ def _truth(configuration: Configuration, group: Group) -> dict[str, np.ndarray]:
 def _column_names(
     configurations: Sequence[Configuration], groups: Sequence[Group]
 ) -> dict[tuple[str, str], str]:
-    """A swept setting goes by its own name, or by `<owner>.<name>` if that is taken."""
     metrics = {name for group in groups for name in group.metrics}
     taken = RESERVED | {f"{name}_{part}" for name in (*metrics, TABLE) for part in STATISTICS}
     clashes = ", ".join(metrics & (taken | {TABLE}))
     require(not clashes, f"metrics: the name {clashes} is taken")
-    axes = dict.fromkeys(axis for configuration in configurations for axis in configuration.swept)
-    names = [name for _, name in axes]
-    return {
-        (owner, name): f"{owner}.{name}"
-        if name in taken | metrics or names.count(name) > 1
-        else name
-        for owner, name in axes
-    }
+    return column_names((axis for c in configurations for axis in c.swept), metrics, taken)

@@ -7,7 +7,6 @@ from jax import Array
 
 from jaxrl_bias.core import randomness
 from jaxrl_bias.core.errors import UserError, require
-from jaxrl_bias.core.settings import Scalar
 from jaxrl_bias.core.validation import is_concrete
 from jaxrl_bias.envs.base import Environment, Outcome, Spaces
 from jaxrl_bias.envs.solver import MAX_SWEEPS, Tables, Truth, solve
@@ -33,6 +32,9 @@ class Finite(Environment):
 
     def prepare(self) -> "Solved":
         tables = _tables(self)
+        truth = solve(tables, self.discount)
+        # Where it is known which states are never bootstrapped from, measuring skips them.
+        known = is_concrete(truth) and np.asarray(truth.successor).any()
         return Solved(
             discount=self.discount,
             time_limit=self.time_limit,
@@ -40,7 +42,10 @@ class Finite(Environment):
             shown_starts=self.start_states(),
             tables=tables,
             cumulative=_cumulative(tables),
-            truth=solve(tables, self.discount),
+            truth=truth,
+            successors=np.flatnonzero(
+                np.asarray(truth.successor) if known else np.ones(len(truth.v))
+            ).astype(np.int32),
         )
 
     def q_star(self) -> Array:
@@ -70,6 +75,7 @@ class Solved(Environment):
     tables: Tables
     cumulative: tuple[Array, Array]  # of the outcomes' probabilities, and of the start states'
     truth: Truth
+    successors: Array | np.ndarray  # the states that may be bootstrapped from
 
     @property
     def spaces(self) -> Spaces:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl_bias.core import randomness
 from jaxrl_bias.envs.finite import Solved
 from jaxrl_bias.rules import Rule
 
@@ -24,8 +25,11 @@ def exact_metrics(rule: Rule, table: Array, env: Solved, key: Array) -> dict[str
         "value_error": value - truth.v,
         "bias": error.mean(1, where=legal),
     }
-    target_error = _next_values(rule, table, legal, key) - truth.v[:, None]
-    bootstrapped = truth.successor[:, None]
+    states = env.successors
+    target_error = (
+        _next_values(rule, table[states], legal[states], states, key) - truth.v[states, None]
+    )
+    bootstrapped = truth.successor[states, None]
     metrics = {name: jnp.where(start > 0, start * x, 0).sum() for name, x in by_state.items()}
     if env.shown_starts:
         shown = np.array(env.shown_starts)
@@ -37,11 +41,12 @@ def exact_metrics(rule: Rule, table: Array, env: Solved, key: Array) -> dict[str
     }
 
 
-def _next_values(rule: Rule, table: Array, legal: Array, key: Array) -> Array:
+def _next_values(rule: Rule, table: Array, legal: Array, states: Array, key: Array) -> Array:
     """[states, members]: what each member would bootstrap from at each state."""
 
-    def at_state(z: Array, legal: Array, key: Array) -> Array:
-        targets = jax.vmap(lambda k: rule.target(z, z, legal, k, key))(jnp.arange(rule.members))
+    def at_state(z: Array, legal: Array, state: Array) -> Array:
+        own = randomness.child(key, state)
+        targets = jax.vmap(lambda k: rule.target(z, z, legal, k, own))(jnp.arange(rule.members))
         return rule.expectation(targets)
 
-    return jax.vmap(at_state)(table, legal, jax.random.split(key, len(table)))
+    return jax.vmap(at_state)(table, legal, states)

@@ -1,0 +1,184 @@
+"""The command line as a process: its answers, its deaths, and its many devices and hosts."""
+
+import signal
+import socket
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import jaxrl_bias as jb
+
+TABULAR = """
+episodes = 300
+records = 6
+seeds = 7
+memory_gigabytes = 1e-4
+checkpoint_seconds = 0
+env.name = "meta_chain"
+agents.E = { rule = "ebql", members = 3, sweep.epsilon = [0.1, 0.5] }
+"""
+DEEP = """
+steps = 100
+records = 4
+seeds = 2
+checkpoint_seconds = 0
+env.name = "grid_world"
+agents.D = { type = "dqn", widths = [8], batch_size = 4, warmup_steps = 10, replay_capacity = 40, prioritized = true }
+"""
+# Runs the experiment, and signals itself just before the n-th call of some function of `os`.
+DYING = """
+import os, signal, sys
+name, count, number = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+real, calls = getattr(os, name), []
+
+def counted(*args, **kwargs):
+    if name == "fsync" or "wave-" in str(args[0]):
+        calls.append(name)
+        if len(calls) == count:
+            os.kill(os.getpid(), number)
+    return real(*args, **kwargs)
+
+setattr(os, name, counted)
+from jaxrl_bias.cli import main
+sys.argv[1:] = ["run", "e.toml", "--no-report"]
+main()
+"""
+ONE_DEVICE = {"JAX_NUM_CPU_DEVICES": "1"}
+
+
+def test_a_run_ends_with_a_table_and_a_report_and_compiles_only_once(write, command):
+    write(
+        "e.toml",
+        'episodes = 5\nenv.name = "chain"\nagents."[b]Q".rule = "ql"\nagents.D.rule = "dql"',
+    )
+    logged = {
+        "JAX_LOG_COMPILES": "1",
+        "JAX_DEBUG_LOG_MODULES": "jax._src.compiler",
+        "JAX_COMPILATION_CACHE_DIR": "cache",
+    }
+    arguments = "run", "e.toml", "--seeds", "10:20", "--episodes", "1e1", "--set", "env.mean=0.5"
+    first = command(*arguments, **logged)
+    assert "CACHE MISS" in first and "100%" in first and "[b]Q" in first and "±" in first
+    assert first.rstrip().endswith(f"Report: {Path('results/e/report.html')}")
+    assert "CACHE MISS" not in command(*arguments, "--overwrite", "--no-report", **logged)
+    dataset = jb.load("results/e")
+    assert (dataset["seed"][0], dataset["episode"][-1], dataset["v_star"][0]) == (10, 10, 0.5)
+    assert r"\begin{tabular}" in command("compare", "results/e", "--format", "latex")
+
+
+def test_a_mistake_is_one_line_and_status_two(write, command):
+    write("e.toml", TABULAR)
+    output = command("run", "e.toml", "--set", "agents.E.members=1", status=2)
+    assert (
+        output
+        == "error: e.toml: agents.E: members must be at least 2: one selects and another evaluates\n"
+    )
+    assert not Path("results").exists()
+
+
+def test_list_shows_settings_and_defaults(command):
+    output = command("list")
+    assert all(
+        text in output for text in ("meta_chain", "truly_ppo", "members=5 atoms=25 drop=2.0")
+    )
+
+
+def test_help_needs_no_jax_and_importing_changes_none_of_its_settings(spawn):
+    script = """if True:
+        import os, sys, jaxrl_bias.cli
+        assert "jax" not in sys.modules
+        import jax, jaxrl_bias as jb
+        before = dict(jax.config.values), dict(os.environ)
+        [getattr(jb, name) for name in jb.__all__]
+        assert not jax._src.xla_bridge.backends_are_initialized()
+        assert before[0] == {name: jax.config.values[name] for name in before[0]}
+        assert before[1] == dict(os.environ)
+    """
+    process = spawn("-c", script)
+    assert (process.communicate()[0], process.returncode) == ("", 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "deaths"),
+    [
+        # fsync ends each of our own writes, and rename commits one of orbax's.
+        (
+            TABULAR,
+            [
+                ("fsync", 4, signal.SIGKILL),
+                ("rename", 3, signal.SIGKILL),
+                ("fsync", 5, signal.SIGINT),
+            ],
+        ),
+        (
+            DEEP,
+            [
+                ("rename", 3, signal.SIGKILL),
+                ("fsync", 3, signal.SIGTERM),
+                ("fsync", 4, signal.SIGKILL),
+            ],
+        ),
+    ],
+    ids=["tabular", "deep"],
+)
+def test_a_killed_sweep_resumes_to_the_uninterrupted_result(write, spawn, command, text, deaths):
+    write("e.toml", text)
+    outputs = ""
+    for name, count, number in deaths:
+        process = spawn("-c", DYING, name, count, int(number), **ONE_DEVICE)
+        outputs += process.communicate()[0]
+        assert process.returncode == (-number if number == signal.SIGKILL else 128 + number), (
+            outputs
+        )
+    assert "Resuming" in outputs and "the same command resumes" in outputs
+    assert not jb.load("results/e").attrs["complete"]
+    resumed = jb.run("e.toml", report=False)
+    xr.testing.assert_equal(
+        resumed, jb.run("e.toml", out="whole", report=False, set={"checkpoint_seconds": 1e6})
+    )
+    assert sorted(path.name for path in Path("results/e").glob("[!.]*")) == [
+        "experiment.toml",
+        "results.nc",
+        "summary.csv",
+    ]
+
+
+def test_four_devices_and_two_hosts_give_what_one_device_does(write, spawn, command):
+    write("e.toml", TABULAR.replace("1e-4", "1").replace("seconds = 0", "seconds = 1e6"))
+    expected = jb.run("e.toml", report=False)
+
+    # Stopped on four devices, and finished on one.
+    saving = ["--set", "checkpoint_seconds=0", "--out", "four"]
+    script = DYING.replace('"--no-report"', f'"--no-report", *{saving}')
+    assert (
+        spawn("-c", script, "fsync", 5, int(signal.SIGTERM), JAX_NUM_CPU_DEVICES="4").wait() == 143
+    )
+    assert "unfinished" in command("report", "four")
+    xr.testing.assert_allclose(jb.run("e.toml", out="four", report=False), expected, atol=1e-6)
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    cluster = {
+        "JAX_COORDINATOR_ADDRESS": address,
+        "JAX_COORDINATOR_BIND_ADDRESS": address,
+        "JAX_NUM_PROCESSES": "2",
+        **ONE_DEVICE,
+    }
+    script = DYING.replace(
+        '"--no-report"',
+        '"--no-report", "--distributed", "--out", "two", "--set", "checkpoint_seconds=0"',
+    )
+    for count, status in ((5, 143), (0, 0)):  # a signal to one host stops both, and both resume
+        hosts = [
+            spawn("-c", script, "fsync", count * (i == 0), 15, JAX_PROCESS_ID=str(i), **cluster)
+            for i in range(2)
+        ]
+        outputs = [host.communicate(timeout=200)[0] for host in hosts]
+        assert [host.returncode for host in hosts] == [status] * 2, outputs
+    assert "Resuming" in outputs[0]
+    assert "on 2 hosts" in jb.load("two").attrs["device"]
+    xr.testing.assert_allclose(jb.load("two"), expected, atol=1e-6)
+    assert np.isfinite(expected["bias"]).all()

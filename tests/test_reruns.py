@@ -1,0 +1,175 @@
+"""A rerun computes only what is new, and never destroys anything."""
+
+import errno
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import jaxrl_bias as jb
+from jaxrl_bias.results import store
+
+FILE = """
+episodes = 20
+records = 2
+seeds = 4
+env.name = "chain"
+agents.Q.sweep.epsilon = [0.1, 0.2]
+"""
+OUT = Path("results/e")
+
+
+def run(**options):
+    """The dataset, and how many runs were trained for it."""
+    work = [0]
+    dataset = jb.run("e.toml", report=False, progress=lambda p: work.append(p.total), **options)
+    return dataset, work[-1] // 20
+
+
+def assert_same(a, b):
+    xr.testing.assert_allclose(a, b, atol=1e-6)
+
+
+def test_only_what_is_new_is_computed(write):
+    write("e.toml", FILE)
+    assert [run()[1], run()[1], run(seeds=8)[1]] == [8, 0, 8]
+    write("e.toml", FILE.replace("0.1,", "0.1, 0.5,") + 'agents.D.rule = "dql"')
+    grown, trained = run(seeds=8)
+    assert trained == 16
+    assert_same(grown, run(seeds=8, out="fresh")[0])
+    assert not (OUT / "replaced").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "trained"),
+    [({"seeds": 2}, 4), ({"set": {"agents.Q.epsilon": 0.2}}, 0), ({"set": {"env.std": 2}}, 8)],
+)
+def test_results_that_would_be_lost_are_moved_aside(write, caplog, change, trained):
+    write("e.toml", FILE)
+    first, _ = run()
+    mine = write(OUT / "notes.txt", "mine")
+    assert run(**change)[1] == trained
+    xr.testing.assert_equal(jb.load(OUT / "replaced/1"), first)
+    assert str(OUT / "replaced/1") in caplog.text
+    assert mine.read_text() == "mine"
+
+
+def test_overwrite_neither_reuses_nor_keeps(write):
+    write("e.toml", FILE)
+    run()
+    assert run(overwrite=True)[1] == 8
+    assert not (OUT / "replaced").exists()
+
+
+def test_a_strangers_files_are_not_overwritten(write):
+    write("e.toml", FILE)
+    write(OUT / "results.nc", "not ours")
+    run()
+    assert (OUT / "replaced/1/results.nc").read_text() == "not ours"
+
+
+USERS_CODE = """
+import jaxrl_bias as jb
+from helper import SCALE
+
+class Scaled(jb.rules.QL):
+    shift: float = 0.0
+
+    def evaluate(self, z, k, key):
+        return SCALE * z[0] + self.shift
+
+class Line(jb.envs.Finite):
+    prize: float = 1.0
+
+    def tables(self):
+        return jb.envs.make_tables(next_state=[[1], [0]], reward=self.prize, terminated=[0, 1])
+
+def visits(agent, env, state):
+    return state.visits.sum()
+"""
+
+
+def test_the_users_own_code_runs_sweeps_and_decides_reuse(write):
+    write("lab/mine.py", USERS_CODE)
+    write("lab/helper.py", "SCALE = 1.0")
+    text = """
+        episodes = 20
+        seeds = 1
+        records = 1
+        metrics.visits = "mine:visits"
+        env = { name = "mine:Line", prize = 2, discount = 0.5 }
+        defaults.learning_rate = 1
+        agents.QL = {}
+        agents.Mine = { rule = "mine:Scaled", sweep.shift = [0, 1] }
+    """
+    write("lab/e.toml", text)
+    first = jb.run("lab/e.toml", report=False)
+    assert first["value"].squeeze().values.tolist() == [3, 3, 3.5]
+    assert (first["visits"] == 40).all()
+
+    trained = []
+    write("lab/helper.py", "SCALE = 1.0  # a comment changes nothing")
+    jb.run(OUT / "experiment.toml", report=False, callback=trained.append)
+    assert not trained
+    write("lab/helper.py", "SCALE = 2.0")
+    second = jb.run("lab/e.toml", report=False, callback=trained.append)
+    assert {record.agent for record in trained} == {"Mine"}
+    assert second["value"].squeeze().values.tolist() == [3, 4, 4.5]
+
+
+def test_another_version_reuses_nothing(write, monkeypatch):
+    write("e.toml", FILE)
+    run()
+    monkeypatch.setattr(
+        "jaxrl_bias.engine.fingerprint.library_versions", lambda: {"jaxrl_bias": "9"}
+    )
+    assert run()[1] == 8
+
+
+def test_merged_jobs_equal_one_job(write):
+    write("e.toml", FILE)
+    for seeds in ("4:8", "0:4", "2:6"):
+        run(seeds=seeds, out=seeds[0])
+    merged = jb.merge("4", "0", out=OUT, report=False)
+    assert_same(merged, run(seeds=8, out="whole")[0])
+    assert run(seeds=8)[1] == 0
+    with pytest.raises(jb.UserError, match=r"^2: its seeds 2:4 overlap"):
+        jb.merge("0", "2", out="no")
+    run(seeds="8:12", out="other", set={"env.mean": 1})
+    with pytest.raises(jb.UserError, match="different experiment"):
+        jb.merge("0", "other", out="no")
+    assert not Path("no").exists()
+
+
+def test_a_second_writer_is_refused(write):
+    write("e.toml", FILE)
+    with store.locked(OUT), pytest.raises(jb.UserError, match="being written by another process"):
+        run()
+
+
+def test_a_full_disk_leaves_the_last_good_state(write, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write("e.toml", FILE)
+    first, _ = run()
+    with monkeypatch.context() as patched, pytest.raises(OSError, match="No space"):
+        patched.setattr(os, "fsync", full)
+        run(seeds=8)
+    xr.testing.assert_equal(jb.load(OUT), first)
+    assert not list(OUT.rglob("*.partial"))
+    assert run(seeds=8)[1] == 8
+
+
+def test_results_of_format_one_still_open(tmp_path):
+    from jaxrl_bias.results.report import write_report
+
+    folder = Path(__file__).parent / "stored" / "format_1"
+    dataset = jb.load(folder)
+    assert dataset["agent"].values.tolist() == ["QL", "EBQL", "EBQL"]
+    np.testing.assert_array_equal(dataset["members"], [np.nan, 2, 3])
+    assert store.summary_csv(dataset) == (folder / "summary.csv").read_bytes()
+    assert "EBQL" in write_report(dataset, tmp_path).read_text(encoding="utf-8")
+    xr.testing.assert_equal(jb.merge(folder, out=tmp_path / "again", report=False), dataset)
