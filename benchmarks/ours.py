@@ -57,6 +57,7 @@ def through_train(path: str) -> dict[str, float]:
 if __name__ == "__main__":
     way, path, untimed = [*sys.argv[1:], "0"][:3]
     if way == "command":
+        startup.start_process()
         startup.start_jax()
     print(
         json.dumps(

@@ -54,8 +54,8 @@ def spawn(tmp_path):
 
     yield spawn
     for process in processes:
-        process.kill()
-        process.communicate()
+        with process:
+            process.kill()
 
 
 @pytest.fixture

@@ -80,7 +80,11 @@ def configurations(path, seeds=None, steps=None, episodes=None, changes=None):
             ),
             "1,000,000 configurations",
         ),
-        (BASE + 'rule = "ebql"\nmembers = 1e9', r"one run of A on chain needs \d+ GB.*members"),
+        (
+            BASE.replace('"chain"', '"chain"\nactions = 1e4')
+            + 'rule = "tqc"\nmembers = 1e4\natoms = 100',
+            r"one run of A on chain needs [\d.]+ GB.*members",
+        ),
     ],
     ids=lambda value: value[:40] if "\n" not in value else "",
 )

@@ -53,16 +53,14 @@ def test_a_run_ends_with_a_table_and_a_report_and_compiles_only_once(write, comm
         "e.toml",
         'episodes = 5\nenv.name = "chain"\nagents."[b]Q".rule = "ql"\nagents.D.rule = "dql"',
     )
-    logged = {
-        "JAX_LOG_COMPILES": "1",
-        "JAX_DEBUG_LOG_MODULES": "jax._src.compiler",
-        "JAX_COMPILATION_CACHE_DIR": "cache",
-    }
     arguments = "run", "e.toml", "--seeds", "10:20", "--episodes", "1e1", "--set", "env.mean=0.5"
-    first = command(*arguments, **logged)
-    assert "CACHE MISS" in first and "100%" in first and "[b]Q" in first and "±" in first
+    first = command(*arguments, JAX_COMPILATION_CACHE_DIR="cache")
+    assert "100%" in first and "[b]Q" in first and "±" in first
     assert first.rstrip().endswith(f"Report: {Path('results/e/report.html')}")
-    assert "CACHE MISS" not in command(*arguments, "--overwrite", "--no-report", **logged)
+    compiled = sorted(Path("cache").glob("*-cache"))
+    command(*arguments, "--overwrite", "--no-report", JAX_COMPILATION_CACHE_DIR="cache")
+    assert sorted(Path("cache").glob("*-cache")) == compiled
+    assert sum("advance" in path.name for path in compiled) == 1
     dataset = jb.load("results/e")
     assert (dataset["seed"][0], dataset["episode"][-1], dataset["v_star"][0]) == (10, 10, 0.5)
     assert r"\begin{tabular}" in command("compare", "results/e", "--format", "latex")

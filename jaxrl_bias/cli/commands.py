@@ -151,7 +151,7 @@ def list_(environment: Annotated[str | None, Argument(help="Show only this one."
 
 
 def main() -> None:
-    startup.start_logging()
+    startup.start_process()
     try:
         app(prog_name="jaxrl-bias")
     except UserError as error:

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from rich import progress as bars
 from rich.console import Console
 
-from jaxrl_bias.engine.forecast import duration_text
-from jaxrl_bias.engine.runner import Progress
+from jaxrl_bias.engine.progress import Progress, duration_text
 
 _FIRST_LINE_SECONDS, _LINE_SECONDS = 1.0, 5.0
 _REMEMBERED = 20

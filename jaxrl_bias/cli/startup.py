@@ -1,5 +1,6 @@
 """Process-wide settings that only the command line may make, before JAX starts."""
 
+import gc
 import logging
 import os
 import signal
@@ -8,8 +9,12 @@ from typing import Any
 
 import platformdirs
 
+from jaxrl_bias.core.cores import usable_cores
+from jaxrl_bias.core.errors import UserError
 
-def start_logging() -> None:
+
+def start_process() -> None:
+    gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
     log = logging.getLogger("jaxrl_bias")
     log.addHandler(logging.StreamHandler(sys.stderr))
     log.setLevel(logging.INFO)
@@ -23,8 +28,7 @@ def start_jax(distributed: bool = False) -> None:
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
     if "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-        defaults["JAX_NUM_CPU_DEVICES"] = str(cores or 1)
+        defaults["JAX_NUM_CPU_DEVICES"] = str(usable_cores())
     os.environ.update(defaults | dict(os.environ))
     # Python would hold Ctrl-C back until a compilation ends. Writes are atomic, so dying is safe;
     # while it trains, the engine takes the signal and saves first.
@@ -35,8 +39,6 @@ def start_jax(distributed: bool = False) -> None:
 
 def _join_hosts() -> None:
     import jax
-
-    from jaxrl_bias.core.errors import UserError
 
     by_hand: dict[str, Any] = {
         argument: int(os.environ[name])

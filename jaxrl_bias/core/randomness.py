@@ -65,7 +65,8 @@ def greedy(values: Array, legal: Scalar, key: Array) -> Array:
     count = len(values)
     if count == 1:
         return jnp.int32(0)
-    values = jnp.where(legal, values, -jnp.inf)
+    # Computed once: two copies that rounded differently would leave no value equal to the maximum.
+    values = jax.lax.optimization_barrier(jnp.where(legal, values, -jnp.inf))
     index = np.arange(count, dtype=np.uint32)
     low_bits = np.uint32(2 ** (count - 1).bit_length() - 1)
     lottery = _mix(_word(key) + index * _GOLDEN) & ~low_bits | index

@@ -18,6 +18,7 @@ else:
     Auto = None
 
 Count = Annotated[int, Meta(ge=1, le=MAX_COUNT)]
+Size = Annotated[int, Meta(ge=1, le=100_000)]  # of an axis
 Whole = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
 Positive = Annotated[float, Meta(gt=0)]
 NonNegative = Annotated[float, Meta(ge=0)]

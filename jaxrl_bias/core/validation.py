@@ -6,6 +6,7 @@ import operator
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -80,12 +81,18 @@ def validated(settings: S) -> S:
                 checked[name] = convert(value, hint)
     settings = settings.replace(**checked)
     if is_concrete(settings):
-        settings.check()
+        with eagerly(settings):
+            settings.check()
     return settings
 
 
 def is_concrete(tree: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def eagerly(tree: Any) -> AbstractContextManager[Any]:
+    """If `tree` is concrete, what is computed inside is too, even under a user's own jit."""
+    return jax.core.eval_context() if is_concrete(tree) else nullcontext()
 
 
 def _options(hint: Any) -> tuple[Any, ...]:

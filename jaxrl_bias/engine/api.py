@@ -1,23 +1,20 @@
-"""`jb.run` and `jb.plan`."""
+"""`jb.run` and `jb.plan`. They check an experiment first, and only then import the engine."""
 
 import os
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
-
-import jax
-import xarray as xr
+from typing import TYPE_CHECKING, Any
 
 from jaxrl_bias.core.errors import located, require
-from jaxrl_bias.engine import folder as folders
-from jaxrl_bias.engine import machine
 from jaxrl_bias.engine.experiment import Experiment
-from jaxrl_bias.engine.forecast import Forecast, forecast
-from jaxrl_bias.engine.runner import Progress, Record, Runner
-from jaxrl_bias.engine.studies import Study
-from jaxrl_bias.engine.sweep import Sweep
-from jaxrl_bias.results import store
+from jaxrl_bias.engine.grid import expand
+from jaxrl_bias.engine.progress import Progress, Record
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+    from jaxrl_bias.engine.forecast import Forecast
+    from jaxrl_bias.engine.studies import Study
 
 Source = str | os.PathLike[str] | Experiment
 
@@ -34,7 +31,7 @@ def run(
     report: bool = True,
     callback: Callable[[Record], None] | None = None,
     progress: Callable[[Progress], None] | None = None,
-) -> xr.Dataset:
+) -> "xr.Dataset":
     """Run an experiment into `out`, by default results/<name>, and return its results.
 
     Only what the folder does not already hold is computed, and an interrupted run resumes.
@@ -42,32 +39,12 @@ def run(
     """
     experiment = prepare(experiment, seeds, steps, episodes, set)
     folder = results_folder(experiment, out)
-    if experiment.kind != "agents":
-        return _run_study(Study(experiment), folder, overwrite, report, progress)
-    sweep = Sweep(experiment)
-    sweep.lay_out()  # refuses what cannot fit before anything is written
-    with store.locked(folder) if machine.is_leader() else nullcontext():
-        folders.take_over(sweep, folder, overwrite)
-        runner = Runner(sweep, folder, callback, progress)
-        runner.run(runner.checkpoint.layouts() or sweep.lay_out())
-        return folders.finish(folder, sweep.dataset(folder), report)
+    grid = expand(experiment) if experiment.kind == "agents" else None
+    from jaxrl_bias.engine import execution
 
-
-def _run_study(
-    study: Study,
-    folder: Path,
-    overwrite: bool,
-    report: bool,
-    progress: Callable[[Progress], None] | None,
-) -> xr.Dataset:
-    require(
-        jax.process_count() == 1, "a study runs on one host; split it with --seeds A:B and merge"
-    )
-    with store.locked(folder):
-        dataset = study.compute(folder, progress)
-        if not folders.holds(folder, study.identity):
-            folders.make_way(folder, overwrite)
-        return folders.finish(folder, dataset, report)
+    if grid is None:
+        return execution.run_study(experiment, folder, overwrite, report, progress)
+    return execution.run_sweep(experiment, grid, folder, overwrite, report, callback, progress)
 
 
 def plan(
@@ -78,10 +55,17 @@ def plan(
     episodes: int | None = None,
     set: Mapping[str, Any] | None = None,
     trial: bool = False,
-) -> Forecast | Study:
+) -> "Forecast | Study":
     """What a run would take, without training. With `trial`, a few seconds' training times it."""
     experiment = prepare(experiment, seeds, steps, episodes, set)
-    return forecast(Sweep(experiment), trial) if experiment.kind == "agents" else Study(experiment)
+    grid = expand(experiment) if experiment.kind == "agents" else None
+    from jaxrl_bias.engine import forecast, studies, sweep
+
+    return (
+        forecast.forecast(sweep.Sweep(experiment, grid), trial)
+        if grid
+        else studies.Study(experiment)
+    )
 
 
 def prepare(

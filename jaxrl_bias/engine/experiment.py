@@ -12,7 +12,6 @@ from jaxrl_bias.core.errors import UserError, located, match_name, require
 from jaxrl_bias.engine import user_code
 from jaxrl_bias.engine.overrides import override
 from jaxrl_bias.engine.tables import Table, as_tables, storable
-from jaxrl_bias.results import store
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, beside it in a checkout.
@@ -27,7 +26,7 @@ class Experiment:
     object itself.
     """
 
-    def __init__(self, **document: Any) -> None:
+    def __init__(self, /, **document: Any) -> None:
         self.document: Table = as_tables({key.lower(): value for key, value in document.items()})
         self.path: Path | None = None
 
@@ -49,10 +48,10 @@ class Experiment:
         return experiment
 
     @classmethod
-    def stored(cls, text: str, folder: Path) -> "Experiment":
-        """From the text that `to_toml` wrote for a results folder."""
+    def stored(cls, text: str, path: Path) -> "Experiment":
+        """From the text that `to_toml` wrote for the file `path`."""
         experiment = cls(**tomllib.loads(text))
-        experiment.path = folder / store.EXPERIMENT
+        experiment.path = path
         return experiment
 
     @property

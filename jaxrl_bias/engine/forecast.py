@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from jaxrl_bias.engine import layout, machine, pacing, planning
 from jaxrl_bias.engine.groups import bytes_of
 from jaxrl_bias.engine.planning import Layout, size_text
+from jaxrl_bias.engine.progress import duration_text
 from jaxrl_bias.engine.runner import waves_of
 from jaxrl_bias.engine.sweep import Sweep
 from jaxrl_bias.envs import simulators
@@ -92,13 +93,6 @@ def forecast(sweep: Sweep, trial: bool) -> Forecast:
         memory=memory,
         seconds=sum(_timed(sweep, plan) for plan in layouts) if trial else None,
     )
-
-
-def duration_text(seconds: float) -> str:
-    for unit, size in (("days", 86_400), ("h", 3_600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.1f} {unit}"
-    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
 
 
 def _timed(sweep: Sweep, plan: Layout) -> float:

@@ -36,7 +36,7 @@ def merge(
         f"{folder} is one of the folders to merge; give another --out",
     )
     first = store.load(sources[0])
-    experiment = Experiment.stored(first.attrs["experiment"], paths[0])
+    experiment = Experiment.stored(first.attrs["experiment"], paths[0] / store.EXPERIMENT)
     megabytes = experiment.document.get("curves_megabytes", Options.curves_megabytes)
     curves = [name for name, variable in first.data_vars.items() if "seed" in variable.dims]
     room = seeds_with_room(megabytes, first["recorded"].size * len(curves))

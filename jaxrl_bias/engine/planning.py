@@ -21,10 +21,9 @@ LEGS_PER_CALL = 128  # records that one call of the program may cross
 MAX_STATISTICS_BYTES = 2 * 10**9
 MAX_RUNS = 10**11
 
-# A CPU is fastest when the runs in hand stay in its cache.
-_CPU_CACHE_BYTES = 2**21
-_CPU_TABULAR_RUNS = (32, 1024)
-_CPU_DEEP_RUNS = 16
+# A CPU is fastest when the runs in hand stay in its cache, and are enough to share a call's cost.
+_CPU_CACHE_BYTES = 24 * 10**6
+_CPU_TABULAR_RUNS, _CPU_DEEP_RUNS = (128, 1024), (1, 32)
 _ACCELERATOR_RUNS = 2**20
 _MATERIALISED = ("dot_general", "conv_general_dilated", "concatenate", "gather")
 
@@ -66,12 +65,12 @@ def demand_of(group: Group, remaining: Sequence[Seeds]) -> Demand:
     task, state = group.first.task, bytes_of(group.run)
     curves = 2 * 4 * legs_per_call(group) * len(group.scalars)
     if isinstance(task.agent, DeepAgent):
-        run_bytes = state + _update_bytes(group) + _simulator_bytes(task)
-        most = _CPU_DEEP_RUNS
+        busy, (low, high) = _update_bytes(group), _CPU_DEEP_RUNS
+        run_bytes = state + busy + _simulator_bytes(task)
     else:
+        busy, (low, high) = state, _CPU_TABULAR_RUNS
         run_bytes = 3 * state  # measuring takes a table or two more
-        low, high = _CPU_TABULAR_RUNS
-        most = min(max(_CPU_CACHE_BYTES // state, low), high)
+    most = min(max(_CPU_CACHE_BYTES // busy, low), high)
     return Demand(
         seeds=[len(remaining[index]) for index in group.indices],
         run_bytes=run_bytes + curves,

@@ -42,7 +42,11 @@ def load_policy(folder: str | os.PathLike[str], seed: int = 0, **which: Any) -> 
     require(
         path.exists(), f"{folder} has no parameters for seed {seed}; set keep_parameters = true"
     )
-    task = expand(Experiment.stored(dataset.attrs["experiment"], folder)).configurations[index].task
+    task = (
+        expand(Experiment.stored(dataset.attrs["experiment"], folder / store.EXPERIMENT))
+        .configurations[index]
+        .task
+    )
     run = jax.eval_shape(loop.start, task, jax.random.key(0))
     template = {"parameters": task.agent.parameters(run.agent)}
     parameters = serialization.from_bytes(template, path.read_bytes())["parameters"]

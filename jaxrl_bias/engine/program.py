@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxrl_bias.core.cores import usable_cores
 from jaxrl_bias.engine import machine
 from jaxrl_bias.engine.groups import Group
 from jaxrl_bias.engine.layout import Shape
@@ -72,8 +73,15 @@ class Program:
         return jax.jit(
             sharded,
             donate_argnums=(2,) if len(specs) > 1 else (),
-            compiler_options=_CPU_OPTIONS if machine.on_cpu() else None,
+            compiler_options=_cpu_options(len(self.mesh.local_devices))
+            if machine.on_cpu()
+            else None,
         )
+
+
+def _cpu_options(devices: int) -> dict[str, Any]:
+    # With a device on every core, a matmul's own threads would only get in each other's way.
+    return _CPU_OPTIONS | {"xla_cpu_multi_thread_eigen": devices < usable_cores()}
 
 
 def _each_run(function: Callable[..., Any], tasks: Task, lanes: Lanes, per_run: Any) -> Any:

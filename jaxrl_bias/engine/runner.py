@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import jax
 
@@ -15,6 +14,7 @@ from jaxrl_bias.engine.checkpoint import Checkpoint
 from jaxrl_bias.engine.layout import Shape
 from jaxrl_bias.engine.planning import Layout
 from jaxrl_bias.engine.program import Program
+from jaxrl_bias.engine.progress import Progress, Record
 from jaxrl_bias.engine.sweep import Sweep
 from jaxrl_bias.engine.wave import Wave
 from jaxrl_bias.envs import simulators
@@ -23,28 +23,8 @@ from jaxrl_bias.results.result import Result
 
 log = logging.getLogger("jaxrl_bias")
 
-_PUBLISH_SECONDS = 3.0
+_PUBLISH_SECONDS = 5.0
 _CHECKPOINT_SECONDS = 30.0
-
-
-class Record(NamedTuple):
-    """One configuration at one record, over the seeds that have reached it."""
-
-    agent: str
-    env: str
-    settings: dict[str, Any]  # the swept ones
-    time: int  # the step or episode
-    seeds: int
-    metrics: dict[str, float]  # means
-
-
-class Progress(NamedTuple):
-    """Steps or episodes, summed over runs."""
-
-    done: float
-    total: int
-    unit: str
-    seconds: float  # of training, without compilation
 
 
 def waves_of(sweep: Sweep, plan: Layout) -> Iterator[Wave]:

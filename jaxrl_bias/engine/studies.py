@@ -19,10 +19,9 @@ from jaxrl_bias.engine import machine, pacing
 from jaxrl_bias.engine.experiment import Experiment
 from jaxrl_bias.engine.fingerprint import digest, library_versions
 from jaxrl_bias.engine.planning import size_text
-from jaxrl_bias.engine.runner import Progress
+from jaxrl_bias.engine.progress import Progress
 from jaxrl_bias.engine.study_design import Case, read_design
-from jaxrl_bias.engine.sweep import provenance
-from jaxrl_bias.engine.sweeps import column_names
+from jaxrl_bias.engine.sweep import column_names, provenance
 from jaxrl_bias.engine.tables import storable, table_of
 from jaxrl_bias.results import moments
 from jaxrl_bias.results.dataset import RESERVED, to_dataset

@@ -1,7 +1,8 @@
 """A checked experiment, with the results that it has so far."""
 
 import json
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,8 @@ from jaxrl_bias.core.errors import located, require
 from jaxrl_bias.engine import machine, planning
 from jaxrl_bias.engine.experiment import Experiment
 from jaxrl_bias.engine.fingerprint import digest, fingerprint, library_versions, settings_of
-from jaxrl_bias.engine.grid import Configuration, expand
+from jaxrl_bias.engine.grid import Configuration, Grid, expand
 from jaxrl_bias.engine.groups import Group, make_groups
-from jaxrl_bias.engine.sweeps import column_names
 from jaxrl_bias.envs.finite import Solved
 from jaxrl_bias.results.dataset import RESERVED, STATISTICS, TABLE, to_dataset
 from jaxrl_bias.results.moments import Moments
@@ -23,9 +23,9 @@ from jaxrl_bias.results.seeds import Seeds
 
 
 class Sweep:
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, grid: Grid | None = None) -> None:
         self.experiment = experiment
-        self.grid = grid = expand(experiment)
+        self.grid = grid = grid or expand(experiment)
         self.groups = make_groups(grid.configurations)
         with located(experiment.origin):
             self.kept = planning.kept_seeds(grid, self.groups)
@@ -101,6 +101,20 @@ def provenance(experiment: Experiment, folder: Path) -> dict[str, Any]:
         "experiment": experiment.to_toml(folder),
         "versions": json.dumps(library_versions()),
         "device": machine.describe(),
+    }
+
+
+def column_names(
+    axes: Iterable[tuple[str, str]], metrics: Iterable[str], reserved: Iterable[str]
+) -> dict[tuple[str, str], str]:
+    """Each (owner, setting) goes by the setting's name, or by `owner.setting` if that is taken."""
+    suffixes = ("", *(f"_{statistic}" for statistic in STATISTICS))
+    taken = {*reserved, *(metric + suffix for metric in metrics for suffix in suffixes)}
+    axes = dict.fromkeys(axes)
+    uses = Counter(name for _, name in axes)
+    return {
+        (owner, name): f"{owner}.{name}" if name in taken or uses[name] > 1 else name
+        for owner, name in axes
     }
 
 

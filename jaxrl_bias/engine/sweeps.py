@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +9,6 @@ import numpy as np
 
 from jaxrl_bias.core.errors import located, require
 from jaxrl_bias.engine.tables import Table, storable
-from jaxrl_bias.results.dataset import STATISTICS
 
 MAX_CONFIGURATIONS = 100_000
 
@@ -70,20 +68,6 @@ def require_size(configurations: int) -> None:
         f"the sweeps make {configurations:,} configurations or more, and the limit is "
         f"{MAX_CONFIGURATIONS:,}; sweep fewer values",
     )
-
-
-def column_names(
-    axes: Iterable[tuple[str, str]], metrics: Iterable[str], reserved: Iterable[str]
-) -> dict[tuple[str, str], str]:
-    """Each (owner, setting) goes by the setting's name, or by `owner.setting` if that is taken."""
-    suffixes = ("", *(f"_{statistic}" for statistic in STATISTICS))
-    taken = {*reserved, *(metric + suffix for metric in metrics for suffix in suffixes)}
-    axes = dict.fromkeys(axes)
-    uses = Counter(name for _, name in axes)
-    return {
-        (owner, name): f"{owner}.{name}" if name in taken or uses[name] > 1 else name
-        for owner, name in axes
-    }
 
 
 def _axis(values: Any) -> list[Any]:

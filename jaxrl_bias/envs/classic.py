@@ -6,11 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from msgspec import Meta
 
-from jaxrl_bias.core.settings import Fraction, NonNegative, Scalar
+from jaxrl_bias.core.settings import Fraction, NonNegative, Scalar, Size
 from jaxrl_bias.envs.finite import Finite, few_starts, make_tables
 from jaxrl_bias.envs.solver import Tables
-
-Actions = Annotated[int, Meta(ge=1, le=100_000)]
 
 # (how many such bets, pockets covered, net win)
 _BETS = [
@@ -26,7 +24,7 @@ class Chain(Finite):
     discount: Fraction = 1.0
     mean: float = -0.2
     std: NonNegative = 1.0
-    actions: Actions = 10
+    actions: Size = 10
 
     def tables(self) -> Tables:
         return _chains([self.mean], self.std, self.actions)
@@ -38,7 +36,7 @@ class MetaChain(Finite):
     discount: Fraction = 1.0
     means: Annotated[tuple[float, ...], Meta(min_length=1)] = (-0.6, -0.4, -0.2, 0.2, 0.4, 0.6)
     std: NonNegative = 1.0
-    actions: Actions = 10
+    actions: Size = 10
 
     def tables(self) -> Tables:
         return _chains(self.means, self.std, self.actions)

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxrl_bias.core import randomness
 from jaxrl_bias.core.errors import UserError, require
-from jaxrl_bias.core.validation import is_concrete
+from jaxrl_bias.core.validation import eagerly, is_concrete
 from jaxrl_bias.envs.base import Environment, Outcome, Spaces
 from jaxrl_bias.envs.solver import MAX_SWEEPS, Tables, Truth, solve
 
@@ -27,12 +27,12 @@ class Finite(Environment):
 
     @property
     def spaces(self) -> Spaces:
-        states, actions = jax.eval_shape(_tables, self).legal.shape
+        states, actions = _solved.eval_shape(self)[0].legal.shape
         return Spaces("index", (states,), actions)
 
     def prepare(self) -> "Solved":
-        tables = _tables(self)
-        truth = solve(tables, self.discount)
+        with eagerly(self):
+            tables, cumulative, truth = _solved(self)
         # Where it is known which states are never bootstrapped from, measuring skips them.
         known = is_concrete(truth) and np.asarray(truth.successor).any()
         return Solved(
@@ -41,7 +41,7 @@ class Finite(Environment):
             reward_noise=self.reward_noise,
             shown_starts=self.start_states(),
             tables=tables,
-            cumulative=_cumulative(tables),
+            cumulative=cumulative,
             truth=truth,
             successors=np.flatnonzero(
                 np.asarray(truth.successor) if known else np.ones(len(truth.v))
@@ -54,18 +54,18 @@ class Finite(Environment):
         return jnp.where(solved.scored_pairs(), solved.truth.q, jnp.nan)
 
     def check(self) -> None:
-        size = jax.eval_shape(_tables, self).probability.size
+        size = _solved.eval_shape(self)[0].probability.size
         require(
             size <= MAX_OUTCOMES,
             f"the MDP has {size:,} (state, action, outcome) entries; the limit is {MAX_OUTCOMES:,}",
         )
-        with jax.ensure_compile_time_eval():
-            _check_tables(jax.device_get(_tables(self)))
-            if self.discount > 0.999 and not self.prepare().truth.converged:
-                raise UserError(
-                    f"with discount {self.discount:g} the task has no finite value (value "
-                    f"iteration did not settle in {MAX_SWEEPS:,} sweeps); lower the discount"
-                )
+        tables, _, truth = jax.device_get(_solved(self))
+        _check_tables(tables)
+        require(
+            truth.converged,
+            f"with discount {self.discount:g} the task has no finite value (value iteration did "
+            f"not settle in {MAX_SWEEPS:,} sweeps); lower the discount",
+        )
 
 
 class Solved(Environment):
@@ -184,14 +184,11 @@ def make_tables(
 
 
 @jax.jit
-def _tables(env: Finite) -> Tables:
-    return env.tables()
-
-
-@jax.jit
-def _cumulative(tables: Tables) -> tuple[Array, Array]:
+def _solved(env: Finite) -> tuple[Tables, tuple[Array, Array], Truth]:
+    tables = env.tables()
     outcomes, starts = jnp.cumsum(tables.probability, -1), jnp.cumsum(tables.start)
-    return outcomes / jnp.maximum(outcomes[..., -1:], 1e-30), starts / starts[-1]
+    cumulative = outcomes / jnp.maximum(outcomes[..., -1:], 1e-30), starts / starts[-1]
+    return tables, cumulative, solve(tables, env.discount)
 
 
 def _check_tables(tables: Tables) -> None:

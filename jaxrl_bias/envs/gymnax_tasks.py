@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import gymnax
 import jax
 import jax.numpy as jnp
+import numpy as np
 from gymnax.environments import spaces
 from jax import Array
 
@@ -51,7 +52,12 @@ class Gymnax(Environment):
         return from_unit_range(action.reshape(space.shape), space.low, space.high)
 
     def check(self) -> None:
-        _ = self.spaces
+        if self.spaces.continuous:
+            space = self.task.action_space(self.params)
+            bounds = np.hstack([np.ravel(space.low), np.ravel(space.high)])
+            require(
+                np.isfinite(bounds).all(), f"actions must be bounded, but {self.name}'s are not"
+            )
 
     def _options(self) -> dict[str, Any]:
         return given_options(self, Gymnax)
@@ -114,7 +120,7 @@ def class_around(task: Any, name: str) -> type[Environment]:
 @functools.cache
 def _registered_class(task: str) -> type[Environment]:
     options = {"use_minimal_action_set": False} if task.endswith(_MINATAR) else {}
-    with jax.ensure_compile_time_eval():  # the task outlives any trace that first asks for it
+    with jax.core.eval_context():  # the task outlives any trace that first asks for it
         return class_around(gymnax.make(task, **options)[0], f"gymnax/{task}")
 
 

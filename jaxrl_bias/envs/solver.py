@@ -11,6 +11,7 @@ from jaxrl_bias.core.settings import Scalar
 
 MAX_SWEEPS = 200_000
 OPTIMAL_TOLERANCE = 1e-5  # relative above 1
+_TWO_ULPS = 2.0**-22
 
 
 class Tables(NamedTuple):
@@ -34,7 +35,6 @@ class Truth(NamedTuple):
     converged: Array
 
 
-@jax.jit
 def solve(tables: Tables, discount: Scalar) -> Truth:
     """Value iteration, then the same again on what rounding left over."""
     onward = jnp.where(tables.terminated, 0.0, tables.probability)
@@ -44,25 +44,27 @@ def solve(tables: Tables, discount: Scalar) -> Truth:
     def best(q: Array) -> Array:
         return jnp.where(reachable, jnp.where(tables.legal, q, -jnp.inf).max(1), 0.0)
 
-    def iterate(reward: Array, tolerance: Scalar) -> tuple[Array, Array]:
+    def iterate(reward: Array, tolerance: float, most: Scalar) -> tuple[Array, Array, Array]:
         def backup(v: Array) -> Array:
             return reward + discount * (onward * v[tables.next_state]).sum(2)
 
-        v, converged = _fixed_point(lambda v: best(backup(v)), jnp.zeros(len(reward)), tolerance)
-        return backup(v), converged
+        v, settled, sweeps = _fixed_point(
+            lambda v: best(backup(v)), jnp.zeros(len(reward)), tolerance, most
+        )
+        return backup(v), settled, sweeps
 
     reward = (tables.probability * tables.reward).sum(2)
-    rough, converged = iterate(reward, 1e-7)
+    rough, converged, sweeps = iterate(reward, _TWO_ULPS, MAX_SWEEPS)
     # float32 stalls about ε/(1 − γ) from the answer. Written in differences of values, the
     # advantages are nearly exact, and an MDP with them as rewards has the error as its value.
     v = best(rough)
-    here = v[:, None, None]
     following = jnp.where(tables.terminated, 0.0, v[tables.next_state])
-    change = (tables.probability * (following - here)).sum(2)
+    change = (tables.probability * (following - v[:, None, None])).sum(2)
     advantage = reward + discount * change - (1 - discount) * v[:, None]
-    refined = v[:, None] + iterate(advantage, 1e-5)[0]
-    # Undiscounted, a loop with a rounding error for a reward would grow without end.
-    q = jnp.where(tables.legal & reachable[:, None], jnp.where(discount < 1, refined, rough), 0.0)
+    error, settled, _ = iterate(advantage, 1e-5, 2 * sweeps)
+    # Undiscounted, a loop with a rounding error for a reward grows without end.
+    q = jnp.where(settled | (discount < 1), v[:, None] + error, rough)
+    q = jnp.where(tables.legal & reachable[:, None], q, 0.0)
     v = best(q)
     slack = OPTIMAL_TOLERANCE * jnp.maximum(1, jnp.abs(v))
     optimal = tables.legal & (q >= (v - slack)[:, None])
@@ -74,21 +76,19 @@ def _successors(tables: Tables, continues: Array) -> Array:
         acting = (found | (tables.start > 0))[:, None] & tables.legal
         return found.at[tables.next_state].max(acting[..., None] & continues)
 
-    none = jnp.zeros(len(tables.start), bool)
-    return _fixed_point(lambda x: expand(x > 0).astype(x.dtype), none.astype(jnp.float32), 0)[0] > 0
+    none = jnp.zeros(len(tables.start))
+    return _fixed_point(lambda x: jnp.float32(expand(x > 0)), none, 0, len(none) + 1)[0] > 0
 
 
 def _fixed_point(
-    update: Callable[[Array], Array], start: Array, tolerance: Scalar
-) -> tuple[Array, Array]:
+    update: Callable[[Array], Array], start: Array, tolerance: float, most: Scalar
+) -> tuple[Array, Array, Array]:
+    """The last iterate, whether it settled, and how many sweeps were made."""
+
     def sweep(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         x, _, count = carry
         new = update(x)
         return new, jnp.abs(new - x).max() <= tolerance * jnp.abs(new).max(), count + 1
 
-    x, converged, _ = jax.lax.while_loop(
-        lambda carry: ~carry[1] & (carry[2] < MAX_SWEEPS),
-        sweep,
-        (start, jnp.bool(False), jnp.int32(0)),
-    )
-    return x, converged
+    first = start, jnp.bool(False), jnp.int32(0)
+    return jax.lax.while_loop(lambda carry: ~carry[1] & (carry[2] < most), sweep, first)

@@ -40,7 +40,7 @@ class Result:
 
     def add_curves(self, seeds: np.ndarray, curves: dict[str, np.ndarray]) -> None:
         """Keep those of the rows [seeds, records] that belong to kept seeds."""
-        _, rows, given = np.intersect1d(self.kept.array(), seeds, True, return_indices=True)
+        given, rows = self.kept.locate(seeds)
         for name, curve in curves.items():
             if name not in self.curves:
                 self.curves[name] = np.full((len(self.kept), len(self.times)), np.nan, np.float32)
@@ -50,7 +50,7 @@ class Result:
         """Add the seeds of another result of the same configuration."""
         self.add_moments(other.moments, other.table)
         own = other.kept & other.finished
-        rows = np.searchsorted(other.kept.array(), own.array())
+        _, rows = other.kept.locate(own.array())
         self.add_curves(own.array(), {name: curve[rows] for name, curve in other.curves.items()})
         self.finished |= other.finished
         self.restarts += other.restarts

@@ -70,5 +70,12 @@ class Seeds:
             count -= len(taken[-1])
         return Seeds.of(taken)
 
+    def locate(self, seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which of `seeds` are in this set, and the places in `array()` of those."""
+        starts, sizes = np.array([(0, 0), *((part.start, len(part)) for part in self.ranges)]).T
+        part = np.searchsorted(starts, seeds, "right") - 1
+        inside = seeds - starts[part] < sizes[part]
+        return inside, (seeds - starts[part] + (np.cumsum(sizes) - sizes)[part])[inside]
+
     def array(self) -> np.ndarray:
         return np.concatenate([np.arange(0), *(np.arange(r.start, r.stop) for r in self.ranges)])

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_bias.core.randomness import greedy
-from jaxrl_bias.core.settings import Count, Scalar, Settings
+from jaxrl_bias.core.settings import Scalar, Settings, Size
 
 
 class Rule(Settings):
@@ -17,8 +17,8 @@ class Rule(Settings):
     member that learns, and may be traced.
     """
 
-    members: Count = 5
-    atoms: Count = 1
+    members: Size = 5
+    atoms: Size = 1
 
     # When `observe` is called, in steps. A subclass annotates these to make them settings.
     observe_every = 1_000

@@ -1,19 +1,22 @@
 """The rules of the literature."""
 
+from typing import Annotated
+
 import jax.numpy as jnp
 from jax import Array
+from msgspec import Meta
 
 from jaxrl_bias.core import ranking
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.randomness import branch, greedy
-from jaxrl_bias.core.settings import Count, NonNegative, Scalar
+from jaxrl_bias.core.settings import Count, NonNegative, Scalar, Size
 from jaxrl_bias.rules.base import Rule
 
 
 class QL(Rule):
     """Q-learning: one member selects and evaluates."""
 
-    members: Count = 1
+    members: Size = 1
     defining = ("members", "atoms")
 
     def check(self) -> None:
@@ -51,7 +54,7 @@ class EBQL(Rule):
 class DQL(EBQL):
     """Double Q-learning: EBQL with two members."""
 
-    members: Count = 2
+    members: Size = 2
     defining = ("members", "atoms", "split")
 
     def check(self) -> None:
@@ -72,8 +75,8 @@ class Maxmin(Rule):
 class REDQ(Rule):
     """The mean selects; the minimum of a random `subset` of members evaluates."""
 
-    members: Count = 10
-    subset: Count = 2
+    members: Size = 10
+    subset: Annotated[int, Meta(ge=1, le=100)] = 2
 
     def evaluate(self, z: Array, k: Scalar, key: Array) -> Array:
         left = jnp.ones(self.members, bool)
@@ -91,7 +94,7 @@ class REDQ(Rule):
 class TQC(Rule):
     """Truncated Quantile Critics: pool all atoms, and drop the largest `drop` per member."""
 
-    atoms: Count = 25
+    atoms: Size = 25
     drop: NonNegative = 2.0
     defining = ()
 

@@ -70,10 +70,10 @@ def is_linear(rule: Rule) -> bool:
     rng = np.random.default_rng(0)
     selecting = rng.random((rule.members, 3, 1), np.float32)
     a, b = rng.random((2, rule.members, 3, 64), np.float32)
-    with jax.ensure_compile_time_eval():
-        of_a, of_b, of_sum, of_ones = _targets(rule, selecting, np.stack([a, b, a + b, a**0]))
-        mixes = of_a.shape == (64,) and np.allclose(of_a + of_b, of_sum, atol=1e-4)
-        return mixes and np.allclose(of_ones, 1, atol=1e-4) and not rule.overrides("weights")
+    targets = _targets(rule, selecting, np.stack([a, b, a + b, a**0]))
+    of_a, of_b, of_sum, of_ones = np.asarray(targets)
+    mixes = of_a.shape == (64,) and np.allclose(of_a + of_b, of_sum, atol=1e-4)
+    return mixes and np.allclose(of_ones, 1, atol=1e-4) and not rule.overrides("weights")
 
 
 @jax.jit

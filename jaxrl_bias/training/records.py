@@ -23,6 +23,7 @@ def record(task: Task, run: Run, recorded: Scalar, evaluated: Scalar) -> tuple[R
     metrics = _measure(task, run, evaluated)
     overflowed = jnp.stack([jnp.isinf(x).any() for x in metrics.values()]).any()
     diverged = run.diverged | overflowed | ~task.agent.is_finite(run.agent)
+    metrics |= _users_metrics(task, run, [*metrics, "diverged"])
     metrics = {name: jnp.where(diverged, jnp.nan, x) for name, x in metrics.items()}
     metrics["diverged"] = diverged.astype(jnp.float32)
 
@@ -53,10 +54,14 @@ def _measure(task: Task, run: Run, evaluated: Scalar) -> Metrics:
             dict.fromkeys(evaluation.METRICS, jnp.float32(jnp.nan)),
         )
     metrics |= {name: mean.value() for name, mean in run.diagnostics.items()}
-    metrics |= {f"adapted_{name}": getattr(agent.rule, name) for name in agent.rule.adapts}
+    return metrics | {f"adapted_{name}": getattr(agent.rule, name) for name in agent.rule.adapts}
+
+
+def _users_metrics(task: Task, run: Run, taken: list[str]) -> Metrics:
+    metrics = {}
     for name, metric in task.metrics:
-        value = jnp.asarray(metric(agent, env, run.agent), jnp.float32)
-        require(name not in [*metrics, "diverged"], f"the metric name {name!r} is taken")
+        value = jnp.asarray(metric(current_agent(task, run), task.env, run.agent), jnp.float32)
+        require(name not in taken, f"the metric name {name!r} is taken")
         require(value.shape == (), f"metric {name!r} must return one number, not {value.shape}")
         metrics[name] = value
     return metrics
