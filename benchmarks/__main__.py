@@ -299,7 +299,8 @@ def main() -> None:
         if name in installed
     )
     print(
-        f"{BACKEND}, {os.cpu_count()} {platform.machine()} cores, float32, Python {platform.python_version()}, {versions}"
+        f"{BACKEND}, {os.cpu_count()} {platform.machine()} cores, float32, "
+        f"Python {platform.python_version()}, {versions}"
     )
     for name in chosen:
         tables[name]()

@@ -11,9 +11,9 @@ from scipy import stats
 
 import jaxrl_bias as jb
 from jaxrl_bias.agents import DQN, SAC, TD3, Rainbow, TrulyPPO
-from jaxrl_bias.agents.actor_critic import squashed_gaussian
 from jaxrl_bias.agents.base import Decision, DeepAgent
 from jaxrl_bias.agents.networks import Convolutions, Dense
+from jaxrl_bias.agents.sac import squashed_gaussian
 from jaxrl_bias.agents.truly_ppo import Scale, accumulate_back
 from jaxrl_bias.envs import FiniteMDP, make
 from jaxrl_bias.rules import EBQL, REDQ, RULES, TQC, AdaptiveTQC, Averaged, Maxmin

@@ -93,7 +93,8 @@ def test_pong_trains_end_to_end(tmp_path):
         "replay_capacity": 250,
     }
     experiment = jb.Experiment(
-        steps=300, seeds=1, records=2, env={"name": "envpool/Pong-v5", "discount": 0.8, "time_limit": 140},
+        steps=300, seeds=1, records=2,
+        env={"name": "envpool/Pong-v5", "discount": 0.8, "time_limit": 140},
         evaluation={"episodes": 1, "every": 2, "pairs": 20}, agents={"EBQL": agent},
     )  # fmt: skip
     last = jb.run(experiment, out=tmp_path, report=False).isel(config=0, seed=0, step=-1)
@@ -125,7 +126,7 @@ def test_a_resumed_run_restarts_its_episode_and_says_so(tmp_path):
 
 @pytest.mark.envpool
 def test_an_unsupported_observation_space_is_refused():
-    with pytest.raises(jb.UserError, match="observations must be a vector.*Dict"):
+    with pytest.raises(jb.UserError, match=r"observations must be a vector.*Dict"):
         jb.envs.make("envpool/CheetahRun-v1").check()
 
 

@@ -97,7 +97,8 @@ def test_a_mistake_is_named_before_anything_is_written(write, text, message):
 
 def test_a_file_as_people_type_and_save_it(write):
     clean = write("clean.toml", BASE + 'rule = "ebql"\nmembers = 10\nlearners = "all"')
-    text = 'Episodes = 1e1\nseeds = 2.0\n[Env]\nName = "CHAIN"\n[Agents.A]\nRule = "EBQL"\nMembers = 1e1\nlearners = "ALL"'
+    text = 'Episodes = 1e1\nseeds = 2.0\n[Env]\nName = "CHAIN"\n[Agents.A]\n'
+    text += 'Rule = "EBQL"\nMembers = 1e1\nlearners = "ALL"'
     messy = write("messy.toml", "")
     messy.write_bytes(codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode())
     (a,), (b,) = configurations(clean), configurations(messy)
@@ -152,7 +153,11 @@ def test_the_command_line_has_the_last_word(write):
 
 
 def test_the_agent_and_rule_follow_the_environment(write):
-    text = 'steps = 1\nenv.sweep.name = ["chain", "gymnax/CartPole-v1", "gymnax/Pendulum-v1"]\nagents.A = {}'
+    text = """
+        steps = 1
+        env.sweep.name = ["chain", "gymnax/CartPole-v1", "gymnax/Pendulum-v1"]
+        agents.A = {}
+    """
     agents = [c.task.agent for c in configurations(write("e.toml", text))]
     assert [(type(a).__name__, a.rule) for a in agents] == [
         ("Tabular", jb.rules.QL()), ("DQN", jb.rules.QL()), ("SAC", jb.rules.Maxmin(members=2)),

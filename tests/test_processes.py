@@ -25,7 +25,8 @@ records = 4
 seeds = 2
 checkpoint_seconds = 0
 env.name = "grid_world"
-agents.D = { type = "dqn", widths = [8], batch_size = 4, warmup_steps = 10, replay_capacity = 40, prioritized = true }
+defaults = { widths = [8], batch_size = 4, warmup_steps = 10, replay_capacity = 40 }
+agents.D = { type = "dqn", prioritized = true }
 """
 # Runs the experiment, and signals itself just before the n-th call of some function of `os`.
 DYING = """
@@ -70,8 +71,8 @@ def test_a_mistake_is_one_line_and_status_two(write, command):
     write("e.toml", TABULAR)
     output = command("run", "e.toml", "--set", "agents.E.members=1", status=2)
     assert (
-        output
-        == "error: e.toml: agents.E: members must be at least 2: one selects and another evaluates\n"
+        output == "error: e.toml: agents.E: members must be at least 2: "
+        "one selects and another evaluates\n"
     )
     assert not Path("results").exists()
 

@@ -11,8 +11,10 @@ from jaxrl_bias.engine import studies
 from jaxrl_bias.engine.experiment import Experiment
 from jaxrl_bias.engine.studies import Study
 from jaxrl_bias.results import store
-from jaxrl_bias.results.figures.studies import median, study_plates, study_table
+from jaxrl_bias.results.figures.studies import study_plates
 from jaxrl_bias.results.figures.style import styled
+from jaxrl_bias.results.final import study_table
+from jaxrl_bias.results.medians import median
 from jaxrl_bias.studies import one_state
 
 LAB = """

@@ -79,7 +79,8 @@ def test_the_metrics_by_hand():
     # At the Bs the members bootstrap from (−1, −1) against −1, and from (0, 0) against 2.
     expected = {
         "value": 1, "value_error": 0, "bias": 0.5, "bias_by_start": [1.5, -0.5],
-        "value_error_by_start": [1, -1], "rmse": (12 / 8) ** 0.5, "target_bias": -1, "target_rmse": 2**0.5,
+        "value_error_by_start": [1, -1], "rmse": (12 / 8) ** 0.5,
+        "target_bias": -1, "target_rmse": 2**0.5,
     }  # fmt: skip
     for name, value in expected.items():
         np.testing.assert_allclose(metrics[name], value, atol=1e-6, err_msg=name)
@@ -261,3 +262,15 @@ def test_a_run_that_overflows_is_marked_and_missing_from_then_on():
     _, metrics = jb.train(Tabular(rule=Explosive()), LOOP, KEY, steps=30, records=[3, 30])
     assert metrics["diverged"].tolist() == [0, 1]
     assert np.isnan(metrics["return"]).tolist() == [False, True]
+
+
+def test_a_user_who_has_enabled_float64_gets_the_same_run():
+    def curve(epsilon):
+        agent = Tabular(rule=TQC(members=2, atoms=10), epsilon=epsilon)
+        return jb.train(agent, Chain(mean=-epsilon), jax.random.key(3), episodes=30)[1]["bias"]
+
+    expected = curve(0.25)
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(
+            jax.jit(jax.vmap(curve))(jnp.array([0.25]))[0], expected, atol=1e-6
+        )

@@ -1,6 +1,6 @@
-"""SAC and TD3, with any rule for their critics. TQC and REDQ are SAC with those rules."""
+"""What SAC and TD3 share, with any rule for their critics."""
 
-import math
+import functools
 from typing import Any, ClassVar, NamedTuple, Self
 
 import flax.linen as nn
@@ -24,12 +24,11 @@ from jaxrl_bias.agents.replay import Batch, Rows
 from jaxrl_bias.core.control import when
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.randomness import branch
-from jaxrl_bias.core.settings import Auto, Count, Fraction, NonNegative, Positive, Scalar
+from jaxrl_bias.core.settings import Auto, Count, Fraction, Positive, Scalar
 from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.rules import REDQ, TQC, Maxmin, Rule
 
 _SMALL_TASK = 8  # fewer observed numbers than this, as in Pendulum
-_LOG_STD_RANGE = (-20.0, 2.0)
 
 
 class ActorCriticState(NamedTuple):
@@ -41,7 +40,7 @@ class ActorCriticState(NamedTuple):
 
 
 class ActorCritic(ReplayAgent):
-    """What SAC and TD3 share: an ensemble of critics, and an actor that climbs them."""
+    """An ensemble of critics, and an actor that climbs them."""
 
     rule: Rule = Maxmin(members=2)
     optimizer: Optimizer = "adam"
@@ -77,14 +76,13 @@ class ActorCritic(ReplayAgent):
     def init(self, env: Environment, key: Array) -> ActorCriticState:
         actor_key, critic_key = jax.random.split(key)
         observation, action = env.spaces.blank_observation()[None], env.spaces.blank_action()[None]
-        actor = _initialised(
-            "actor", self._actor(env), self._actor_outputs(env), actor_key, observation
-        )
-        critics = jax.vmap(
-            lambda key: _initialised(
-                "critic", self._critic(), self.rule.atoms, key, observation, action
-            )
-        )(jax.random.split(critic_key, self.rule.members))
+        outputs = self._actor_outputs(env)
+        actor = _initialised("actor", self._actor(env), outputs, actor_key, observation)
+
+        def critic(key: Array) -> Any:
+            return _initialised("critic", self._critic(), self.rule.atoms, key, observation, action)
+
+        critics = jax.vmap(critic)(jax.random.split(critic_key, self.rule.members))
         return ActorCriticState(
             actor=self.untrained(self._with_extras(actor)),
             critics=self.untrained(critics),
@@ -102,24 +100,21 @@ class ActorCritic(ReplayAgent):
         random_key, key = branch(key, 2)
         decision = self._explore(state.actor.parameters, env, observation, key)
         random = jax.random.uniform(random_key, (env.spaces.actions,), minval=-1)
-        return decision._replace(
-            action=jnp.where(step < self.warmup_steps, random, decision.action)
-        )
+        action = jnp.where(step < self.warmup_steps, random, decision.action)
+        return decision._replace(action=action)
 
     def policy(
         self, parameters: Any, env: Environment, observation: Array, greedy: Scalar, key: Array
     ) -> Decision:
-        action, bonus = self._sample(
-            parameters["actor"], env, observation[None], 1 - jnp.float32(greedy), key
-        )
+        noise = 1 - jnp.float32(greedy)
+        action, bonus = self._sample(parameters["actor"], env, observation[None], noise, key)
         return Decision(action[0], bonus[0])
 
     def value(
         self, state: ActorCriticState, env: Environment, observation: Array, action: Array
     ) -> Array:
-        return self.rule.act(
-            self._values(state.critics.parameters, observation[None], action[None])[0]
-        )
+        z = self._values(state.critics.parameters, observation[None], action[None])
+        return self.rule.act(z[0])
 
     def updates(self, step: Array) -> Array:
         return jnp.where(step >= self.first_update(), self.updates_per_step, 0)
@@ -129,14 +124,11 @@ class ActorCritic(ReplayAgent):
     ) -> tuple[ActorCriticState, Diagnostics]:
         sample_key, critic_key, actor_key = branch(key, 3)
         replay = self.replay(env)
-        batch = replay.batch(
-            state.rows, replay.draw(step, self.batch_size, sample_key), env.discount
-        )
+        steps = replay.draw(step, self.batch_size, sample_key)
+        batch = replay.batch(state.rows, steps, env.discount)
         state, of_critics = self._learn_critics(state, env, batch, critic_key)
 
-        def learn_actor(
-            carry: tuple[ActorCriticState, Diagnostics],
-        ) -> tuple[ActorCriticState, Diagnostics]:
+        def learn_actor(carry: Any) -> Any:
             return self._learn_actor(carry[0], env, batch.observation, actor_key)
 
         skipped = dict.fromkeys(self.actor_diagnostics, jnp.float32(jnp.nan))
@@ -154,20 +146,17 @@ class ActorCritic(ReplayAgent):
         actor = state.actor.parameters if state.target_actor is None else state.target_actor
         action, bonus = self._sample(actor, env, batch.next_observation, 1.0, action_key)
         following = self._values(state.target_critics, batch.next_observation, action)
-        targets = jax.vmap(
-            lambda z, reward, discount: losses.action_target(
-                self.rule, z, reward, discount, rule_key
-            )
-        )(following, batch.reward + batch.discount * bonus, batch.discount)
+        reward = batch.reward + batch.discount * bonus
+        target = functools.partial(losses.action_target, self.rule, key=rule_key)
+        targets = jax.vmap(target)(following, reward, batch.discount)
 
         def loss(critics: Any) -> tuple[Array, Array]:
             predicted = self._values(critics, batch.observation, batch.action)
             each = losses.regression(predicted, targets, self.rule.masses(targets.shape[-1]))
             return (batch.weight[:, None] * each).mean(), predicted
 
-        (total, predicted), gradients = jax.value_and_grad(loss, has_aux=True)(
-            state.critics.parameters
-        )
+        critics = state.critics.parameters
+        (total, predicted), gradients = jax.value_and_grad(loss, has_aux=True)(critics)
         state = state._replace(critics=self.descend(state.critics, gradients))
         return state, {"critic_loss": total} | self.ensemble_diagnostics(predicted, following)
 
@@ -181,10 +170,8 @@ class ActorCritic(ReplayAgent):
 
     def _values(self, critics: Any, observations: Array, actions: Array) -> Array:
         """[batch, members, atoms]."""
-        z = jax.vmap(lambda own: self._critic().apply(own, observations, actions), out_axes=1)(
-            critics
-        )
-        return jnp.float32(z)
+        apply = jax.vmap(self._critic().apply, (0, None, None), out_axes=1)
+        return jnp.float32(apply(critics, observations, actions))
 
     def _follow(self, trained: Trained, target: Any) -> Any:
         return optax.incremental_update(trained.parameters, target, self.polyak)
@@ -212,136 +199,6 @@ class ActorCritic(ReplayAgent):
         self, state: ActorCriticState, env: Environment, observations: Array, key: Array
     ) -> tuple[ActorCriticState, Diagnostics]:
         raise NotImplementedError
-
-
-class SAC(ActorCritic):
-    """Soft Actor-Critic, with a learnt temperature."""
-
-    warmup_steps: int = 1_000
-    initial_temperature: Positive = 1.0
-    target_entropy: float | Auto = None  # by default, minus the number of action dimensions
-
-    actor_diagnostics = ("actor_loss", "temperature", "entropy")
-
-    def resolve(self, env: Environment) -> Self:
-        agent = super().resolve(env)
-        return agent.with_defaults(
-            target_entropy=-float(env.spaces.actions), actor_period=agent.updates_per_step
-        )
-
-    def _actor_outputs(self, env: Environment) -> int:
-        return 2 * env.spaces.actions
-
-    def _with_extras(self, network: Any) -> dict[str, Any]:
-        return {
-            "network": network,
-            "log_temperature": jnp.log(jnp.float32(self.initial_temperature)),
-        }
-
-    def _draw(
-        self, actor: Any, env: Environment, observations: Array, noise: Scalar, key: Array
-    ) -> tuple[Array, Array]:
-        mean, log_std = jnp.split(
-            jnp.float32(self._actor(env).apply(actor["network"], observations)), 2, -1
-        )
-        return squashed_gaussian(mean, log_std, noise * jax.random.normal(key, mean.shape))
-
-    def _sample(
-        self, actor: Any, env: Environment, observations: Array, noise: Scalar, key: Array
-    ) -> tuple[Array, Array]:
-        action, log_density = self._draw(actor, env, observations, noise, key)
-        return action, -jnp.exp(actor["log_temperature"]) * log_density
-
-    def _learn_critics(
-        self, state: ActorCriticState, env: Environment, batch: Batch, key: Array
-    ) -> tuple[ActorCriticState, Diagnostics]:
-        state, diagnostics = super()._learn_critics(state, env, batch, key)
-        return state._replace(
-            target_critics=self._follow(state.critics, state.target_critics)
-        ), diagnostics
-
-    def _learn_actor(
-        self, state: ActorCriticState, env: Environment, observations: Array, key: Array
-    ) -> tuple[ActorCriticState, Diagnostics]:
-        temperature = jnp.exp(state.actor.parameters["log_temperature"])
-
-        def loss(actor: Any) -> tuple[Array, Diagnostics]:
-            actions, log_density = self._draw(actor, env, observations, 1.0, key)
-            values = jax.vmap(self.rule.act)(
-                self._values(state.critics.parameters, observations, actions)
-            )
-            entropy = -log_density.mean()
-            climbing = -values.mean() - temperature * entropy
-            tuning = actor["log_temperature"] * jax.lax.stop_gradient(entropy - self.target_entropy)
-            return climbing + tuning, {
-                "actor_loss": climbing,
-                "temperature": temperature,
-                "entropy": entropy,
-            }
-
-        gradients, diagnostics = jax.grad(loss, has_aux=True)(state.actor.parameters)
-        return state._replace(actor=self.descend(state.actor, gradients)), diagnostics
-
-
-class TD3(ActorCritic):
-    """Twin Delayed DDPG. Its actor follows member 0 whatever the rule. Noise is in half-ranges."""
-
-    actor_period: Count = 2
-    exploration_noise: NonNegative = 0.1
-    target_noise: NonNegative = 0.2
-    target_noise_clip: NonNegative = 0.5
-
-    def resolve(self, env: Environment) -> Self:
-        return super().resolve(env).with_defaults(warmup_steps=25_000)
-
-    def init(self, env: Environment, key: Array) -> ActorCriticState:
-        state = super().init(env, key)
-        return state._replace(target_actor=state.actor.parameters)
-
-    def _actor_outputs(self, env: Environment) -> int:
-        return env.spaces.actions
-
-    def _choice(self, actor: Any, env: Environment, observations: Array) -> Array:
-        return jnp.tanh(jnp.float32(self._actor(env).apply(actor["network"], observations)))
-
-    def _sample(
-        self, actor: Any, env: Environment, observations: Array, noise: Scalar, key: Array
-    ) -> tuple[Array, Array]:
-        actions, limit = self._choice(actor, env, observations), self.target_noise_clip
-        smoothing = jnp.clip(
-            self.target_noise * jax.random.normal(key, actions.shape), -limit, limit
-        )
-        return jnp.clip(actions + noise * smoothing, -1, 1), jnp.zeros(len(actions))
-
-    def _explore(self, actor: Any, env: Environment, observation: Array, key: Array) -> Decision:
-        action = self._choice(actor, env, observation[None])[0]
-        return Decision(
-            jnp.clip(action + self.exploration_noise * jax.random.normal(key, action.shape), -1, 1)
-        )
-
-    def _learn_actor(
-        self, state: ActorCriticState, env: Environment, observations: Array, key: Array
-    ) -> tuple[ActorCriticState, Diagnostics]:
-        first = jax.tree.map(lambda leaf: leaf[:1], state.critics.parameters)
-
-        def loss(actor: Any) -> Array:
-            return -self._values(first, observations, self._choice(actor, env, observations)).mean()
-
-        total, gradients = jax.value_and_grad(loss)(state.actor.parameters)
-        actor = self.descend(state.actor, gradients)
-        return state._replace(
-            actor=actor,
-            target_actor=self._follow(actor, state.target_actor),
-            target_critics=self._follow(state.critics, state.target_critics),
-        ), {"actor_loss": total}
-
-
-def squashed_gaussian(mean: Array, log_std: Array, normal: Array) -> tuple[Array, Array]:
-    """tanh(mean + std * normal) and its log-density, which stays finite where tanh saturates."""
-    log_std = jnp.clip(log_std, *_LOG_STD_RANGE)
-    x = mean + jnp.exp(log_std) * normal
-    log_slope = 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))
-    return jnp.tanh(x), (jax.scipy.stats.norm.logpdf(normal) - log_std - log_slope).sum(-1)
 
 
 def _initialised(role: str, module: nn.Module, outputs: int, key: Array, *inputs: Array) -> Any:

@@ -1,5 +1,6 @@
 """Deep Q-learning with any rule, and Rainbow, which is the same with every switch on."""
 
+import functools
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import jax
@@ -136,10 +137,8 @@ class DQN(ReplayAgent):
     def policy(
         self, parameters: Any, env: Environment, observation: Array, greedy: Scalar, key: Array
     ) -> Decision:
-        acting = self._acting(parameters, env, observation)
-        return Decision(
-            randomness.epsilon_greedy(acting, env.legal(observation), self.eval_epsilon, key)
-        )
+        acting, legal = self._acting(parameters, env, observation), env.legal(observation)
+        return Decision(randomness.epsilon_greedy(acting, legal, self.eval_epsilon, key))
 
     def value(self, state: DQNState, env: Environment, observation: Array, action: Array) -> Array:
         return self._acting(self.parameters(state), env, observation)[action]
@@ -179,11 +178,7 @@ class DQN(ReplayAgent):
         sample_key, target_key, noise_key, member_key = randomness.branch(key, 4)
         steps, batch = self._sample(state, env, step, sample_key)
         targets, following = self._targets(state, env, batch, target_key)
-        learns = jnp.ones(self.rule.members, bool)
-        if self.learners == "one":
-            learns = jnp.arange(self.rule.members) == randomness.integer(
-                member_key, self.rule.members
-            )
+        learns = self._learning_members(member_key)
 
         def loss(parameters: Any) -> tuple[Array, tuple[Array, Array]]:
             outputs = self.network(env)(parameters, batch.observation, noise_key)
@@ -193,22 +188,24 @@ class DQN(ReplayAgent):
             each, errors = self._losses(taken, targets)
             return (batch.weight * (each * learns).sum(1)).mean(), (taken, errors.mean(1))
 
-        (total, (taken, errors)), gradients = jax.value_and_grad(loss, has_aux=True)(
-            self.parameters(state)
-        )
+        parameters = self.parameters(state)
+        (total, (taken, errors)), gradients = jax.value_and_grad(loss, has_aux=True)(parameters)
         online = self.descend(state.online, gradients)
         if self.learners == "one":
             online = _only(learns, online, state.online)
-        copies = step % self.target_period < self.update_period
-        state = state._replace(
-            online=online, target=select(copies, online.parameters, state.target)
+        is_copied = step % self.target_period < self.update_period
+        priorities = state.priorities and state.priorities.set(
+            steps % self.replay_capacity, jnp.maximum(errors, 1e-6) ** self.priority_exponent
         )
-        if state.priorities is not None:
-            priorities = jnp.maximum(errors, 1e-6) ** self.priority_exponent
-            state = state._replace(
-                priorities=state.priorities.set(steps % self.replay_capacity, priorities)
-            )
+        target = select(is_copied, online.parameters, state.target)
+        state = DQNState(online, target, state.rows, priorities)
         return state, {"loss": total} | self.ensemble_diagnostics(self._atoms(taken), following)
+
+    def _learning_members(self, key: Array) -> Array:
+        members = self.rule.members
+        if self.learners == "all":
+            return jnp.ones(members, bool)
+        return jnp.arange(members) == randomness.integer(key, members)
 
     def _sample(
         self, state: DQNState, env: Environment, written: Array, key: Array
@@ -218,9 +215,8 @@ class DQN(ReplayAgent):
             steps = replay.draw(written, self.batch_size, key)
         else:
             left = jnp.maximum(1 - written / self.importance_steps, 0)
-            rows, importance = state.priorities.draw(
-                self.batch_size, 1 - left * (1 - self.importance_exponent), key
-            )
+            exponent = 1 - left * (1 - self.importance_exponent)
+            rows, importance = state.priorities.draw(self.batch_size, exponent, key)
             steps = written - 1 - (written - 1 - rows) % replay.capacity
         batch = replay.batch(state.rows, steps, env.discount)
         return steps, batch._replace(weight=batch.weight * importance)
@@ -237,26 +233,29 @@ class DQN(ReplayAgent):
         )
         legal = jax.vmap(env.legal)(following)
 
-        def target(
-            selecting: Array, outputs: Array, legal: Array, reward: Array, discount: Array
-        ) -> Array:
-            if not self.categorical:
-                return losses.rule_target(
-                    self.rule, selecting, outputs, legal, reward, discount, rule_key
-                )
-            mixed = losses.rule_target(
-                self.rule, selecting, jax.nn.softmax(outputs), legal, 0, 1, rule_key
-            )
-            return losses.categorical_projection(
-                reward + discount * self._support(), mixed, self._support()
-            )
-
         def at_best(selecting: Array, outputs: Array, legal: Array) -> Array:
             best = randomness.greedy(jax.vmap(self.rule.act, 1)(selecting), legal, rule_key)
             return self._atoms(outputs)[:, best]
 
+        target = functools.partial(self._target, key=rule_key)
         targets = jax.vmap(target)(selecting, outputs, legal, batch.reward, batch.discount)
         return targets, jax.vmap(at_best)(selecting, outputs, legal)
+
+    def _target(
+        self,
+        selecting: Array,
+        outputs: Array,
+        legal: Array,
+        reward: Array,
+        discount: Array,
+        key: Array,
+    ) -> Array:
+        if not self.categorical:
+            return losses.rule_target(self.rule, selecting, outputs, legal, reward, discount, key)
+        # The rule mixes the members' probabilities, and the reward moves their support.
+        mixed = losses.rule_target(self.rule, selecting, jax.nn.softmax(outputs), legal, 0, 1, key)
+        support = self._support()
+        return losses.categorical_projection(reward + discount * support, mixed, support)
 
     def _losses(self, taken: Array, targets: Array) -> tuple[Array, Array]:
         """The loss and the size of the error, each [batch, members]."""

@@ -4,13 +4,15 @@ A loop or branch on a batched predicate copies the whole state at every step. Th
 all the runs of a batch one predicate, so code written for one run stays fast under any `vmap`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
+from jax.dtypes import canonicalize_dtype
 
 from jaxrl_bias.core.settings import Scalar
 
@@ -44,7 +46,7 @@ def sum_over(term: Callable[..., T], *arrays: Any) -> T:
     """
 
     def fused() -> T:
-        return jax.tree.map(lambda terms: terms.sum(0), jax.vmap(term)(*arrays))
+        return jax.tree.map(lambda terms: terms.sum(0, terms.dtype), jax.vmap(term)(*arrays))
 
     def add(total: T, row: tuple[Array, ...]) -> tuple[T, None]:
         return jax.tree.map(jnp.add, total, term(*row)), None
@@ -66,4 +68,11 @@ def select(condition: Scalar, if_true: T, if_false: T) -> T:
 
 def strongly_typed(tree: T) -> T:
     """Python scalars and weak types as plain arrays, so that a state keeps one type for good."""
-    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), tree)
+    return jax.tree.map(lambda x: jnp.asarray(x, canonicalize_dtype(jnp.result_type(x))), tree)
+
+
+@contextmanager
+def in_float32() -> Iterator[None]:
+    """Compute in 32 bits even where a user has enabled 64, so that a seed means one run."""
+    with jax.enable_x64(False):
+        yield

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxrl_bias.core.control import in_float32
 from jaxrl_bias.core.errors import located, require
 from jaxrl_bias.engine.experiment import Experiment
 from jaxrl_bias.engine.grid import expand
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 Source = str | os.PathLike[str] | Experiment
 
 
+@in_float32()
 def run(
     experiment: Source,
     *,
@@ -47,6 +49,7 @@ def run(
     return execution.run_sweep(experiment, grid, folder, overwrite, report, callback, progress)
 
 
+@in_float32()
 def plan(
     experiment: Source,
     *,

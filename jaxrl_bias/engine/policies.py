@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from flax import serialization
 
+from jaxrl_bias.core.control import in_float32
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.engine import machine
 from jaxrl_bias.engine.experiment import Experiment
@@ -31,6 +32,7 @@ def save(folder: Path, wave: Wave, results: Sequence[Result]) -> None:
                 store.write_atomically(path, serialization.to_bytes({"parameters": own}))
 
 
+@in_float32()
 def load_policy(folder: str | os.PathLike[str], seed: int = 0, **which: Any) -> Policy:
     """The greedy policy of a run trained with `keep_parameters = true`.
 

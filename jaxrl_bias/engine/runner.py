@@ -90,20 +90,24 @@ class Runner:
             self.done += work * (wave.tick - start) / wave.ticks
             self._announce(wave, start)
 
-            # Hosts keep in step by following the leader's clock, and anyone's signal.
-            wishes = stretch, self.saving.is_due(), self.publishing.is_due()
-            stretch, save, publish = (int(machine.gather(wish)[0]) for wish in wishes)
-            stop = int(max(machine.gather(signals[0] if signals else 0)))
-            if stop or save:
-                self._save(wave, layouts)
-            if stop or publish:
-                self._publish(wave)
-            if stop:
-                raise pacing.Interrupted(stop)
-            self.seconds -= clock - (clock := time.perf_counter())
+            stretch = int(machine.gather(stretch)[0])  # hosts keep in step by the leader's clock
+            self._do_chores(wave, layouts, signals)
+            now = time.perf_counter()
+            self.seconds, clock = self.seconds + now - clock, now
             if self.progress:
                 self.progress(Progress(self.done, self.total, self.sweep.unit, self.seconds))
         return stretch
+
+    def _do_chores(self, wave: Wave, layouts: list[Layout], signals: list[int]) -> None:
+        """Save and publish when the leader says that it is time, and stop on any host's signal."""
+        save, publish = (machine.gather(c.is_due())[0] for c in (self.saving, self.publishing))
+        stop = int(max(machine.gather(signals[0] if signals else 0)))
+        if stop or save:
+            self._save(wave, layouts)
+        if stop or publish:
+            self._publish(wave)
+        if stop:
+            raise pacing.Interrupted(stop)
 
     def _finish(self, wave: Wave) -> None:
         if self.sweep.grid.options.keep_parameters:

@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_bias.core import randomness
+from jaxrl_bias.core.control import in_float32
 from jaxrl_bias.core.errors import UserError, require
 from jaxrl_bias.core.validation import eagerly, is_concrete
 from jaxrl_bias.envs.base import Environment, Outcome, Spaces
@@ -48,6 +49,7 @@ class Finite(Environment):
             ).astype(np.int32),
         )
 
+    @in_float32()
     def q_star(self) -> Array:
         """Q* [states, actions]; NaN at illegal actions and in states never acted in."""
         solved = self.prepare()

@@ -20,6 +20,7 @@ _LATEX_ESCAPES = str.maketrans(
         ">": r"\textgreater{}",
     }
 )
+MISSING = "n/a"
 
 
 class Tabulated(ABC):

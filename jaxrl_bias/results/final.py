@@ -9,9 +9,11 @@ import xarray as xr
 from scipy.special import stdtrit
 
 from jaxrl_bias.results.dataset import metric_names, time_axis
+from jaxrl_bias.results.export import MISSING
+from jaxrl_bias.results.medians import last_medians, median_text
 from jaxrl_bias.results.naming import config_labels, panel_labels
 
-MISSING = "n/a"
+_ONE_STATE_METRICS = ("bias", "variance", "action_error")
 _TABLE_METRICS = ("return", "eval_return", "optimal_action", "bias", "rmse")
 
 
@@ -59,8 +61,6 @@ def measured_metrics(dataset: xr.Dataset) -> list[str]:
 def final_table(dataset: xr.Dataset) -> pd.DataFrame:
     """Each configuration's final figures with their 95% intervals, as text."""
     if dataset.attrs["kind"] != "agents":
-        from jaxrl_bias.results.figures.studies import study_table
-
         return study_table(dataset)
     end, unit, measured = ending(dataset), time_axis(dataset), measured_metrics(dataset)
     columns = {"agent": config_labels(dataset), "env": panel_labels(dataset)}
@@ -70,6 +70,23 @@ def final_table(dataset: xr.Dataset) -> pd.DataFrame:
         if metric in measured:
             columns[metric] = list(map(interval_text, *final_estimate(dataset, metric)))
     return pd.DataFrame(columns | {"seeds": _counts(end.seeds), "diverged": _counts(end.diverged)})
+
+
+def study_table(dataset: xr.Dataset) -> pd.DataFrame:
+    """Each configuration at the most variables or the last step, with 95% intervals, as text."""
+    columns = {"agent": config_labels(dataset), "env": panel_labels(dataset)}
+    if dataset.attrs["kind"] == "estimators":
+        columns["variables"] = [str(dataset["variables"].values[-1])] * dataset.sizes["config"]
+        for metric in ("bias", "mse"):
+            last = estimate(dataset, metric).at(np.s_[:, -1])
+            columns[metric] = list(map(interval_text, *last))
+        counts = {"seeds": dataset["bias_count"].values[:, -1]}
+    else:
+        for metric in _ONE_STATE_METRICS:
+            columns[f"median {metric}"] = list(map(median_text, *last_medians(dataset, metric)))
+        end = ending(dataset)
+        counts = {"seeds": end.seeds, "diverged": end.diverged}
+    return pd.DataFrame(columns | {name: [f"{n:,}" for n in ns] for name, ns in counts.items()})
 
 
 def interval_text(mean: float, margin: float) -> str:

@@ -25,7 +25,7 @@ def exact_metrics(rule: Rule, table: Array, env: Solved, key: Array) -> dict[str
         "value_error": value - truth.v,
         "bias": error.mean(1, where=legal),
     }
-    states = env.successors
+    states = jnp.asarray(env.successors)
     target_error = (
         _next_values(rule, table[states], legal[states], states, key) - truth.v[states, None]
     )

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_bias.agents.base import Agent
-from jaxrl_bias.core.control import strongly_typed
+from jaxrl_bias.core.control import in_float32, strongly_typed
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.validation import validated
 from jaxrl_bias.envs.base import Environment
@@ -20,6 +20,7 @@ from jaxrl_bias.training.schedule import make_schedule
 from jaxrl_bias.training.task import Evaluation, Metric, Task, make_task
 
 
+@in_float32()
 def train(
     agent: Agent,
     env: Environment,
@@ -64,12 +65,14 @@ class Policy:
     def __init__(self, agent: Agent, env: Environment, parameters: Any) -> None:
         self.agent, self.env, self.parameters = agent, env, jax.device_put(parameters)
 
+    @in_float32()
     def __call__(self, observation: Any, key: Array | None = None) -> Array:
         """`key` only breaks ties, and is needed only if they should differ between calls."""
         key = jax.random.key(0) if key is None else key
         return _act(self.agent, self.env, self.parameters, jnp.asarray(observation), key)
 
 
+@in_float32()
 def policy(agent: Agent, env: Environment, state: Run) -> Policy:
     """The greedy policy of a state that `train` returned."""
     prepared = validated(env).prepare()

@@ -1,22 +1,17 @@
-"""The figures and the closing table of the estimator lab and the one-state task."""
+"""The figures of the estimator lab and the one-state task."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
-import numpy as np
-import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from scipy.special import bdtr
 
-from jaxrl_bias.results import export, final
 from jaxrl_bias.results.figures.curves import curve_panels
 from jaxrl_bias.results.figures.panels import Panel, draw_rows
 from jaxrl_bias.results.figures.selection import Selection, select
 from jaxrl_bias.results.figures.sheet import FULL_WIDTH, in_rows, set_ticks, set_words, sheet
 from jaxrl_bias.results.figures.style import PALETTE, TRUTH, Look, Plate, looks
-from jaxrl_bias.results.naming import config_labels, panel_labels
+from jaxrl_bias.results.medians import last_medians, row_medians
 
 _TITLES = {
     "bias": "Bias",
@@ -31,12 +26,6 @@ _MEANS = "Means over trials, with 95% bands. Where rules coincide, the first hid
 _MEDIANS = "Medians over the seeds that did not diverge, with 95% intervals from 6 seeds up."
 
 
-class Median(NamedTuple):
-    value: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-
-
 def study_plates(dataset: xr.Dataset) -> Iterator[Plate]:
     """The figures of a study, from its stored results."""
     if dataset.attrs["kind"] == "estimators":
@@ -45,32 +34,6 @@ def study_plates(dataset: xr.Dataset) -> Iterator[Plate]:
         yield _best_split(dataset)
     else:
         yield from _one_state(dataset)
-
-
-def study_table(dataset: xr.Dataset) -> pd.DataFrame:
-    """Each configuration at the most variables or the last step, with 95% intervals, as text."""
-    columns = {"agent": config_labels(dataset), "env": panel_labels(dataset)}
-    if dataset.attrs["kind"] == "estimators":
-        columns["variables"] = [str(dataset["variables"].values[-1])] * dataset.sizes["config"]
-        for metric in ("bias", "mse"):
-            last = final.estimate(dataset, metric).at(np.s_[:, -1])
-            columns[metric] = list(map(final.interval_text, *last))
-        counts = {"seeds": dataset["bias_count"].values[:, -1]}
-    else:
-        for metric in _LINEAR_BELOW:
-            columns[f"median {metric}"] = list(map(_median_text, *_last_medians(dataset, metric)))
-        end = final.ending(dataset)
-        counts = {"seeds": end.seeds, "diverged": end.diverged}
-    return pd.DataFrame(columns | {name: [f"{n:,}" for n in ns] for name, ns in counts.items()})
-
-
-def median(values: np.ndarray) -> Median:
-    """Of the finite values, with the order statistics that hold it 95% of the time or more."""
-    ordered = np.sort(values[np.isfinite(values)])
-    count = len(ordered)
-    rank = np.searchsorted(bdtr(np.arange(count), count, 0.5), 0.025, "right")
-    ends = (ordered[rank - 1], ordered[-rank]) if rank else (np.nan, np.nan)
-    return Median(*np.array([np.median(ordered) if count else np.nan, *ends]))
 
 
 def _sampling_and_noise(dataset: xr.Dataset) -> Iterator[Plate]:
@@ -144,7 +107,7 @@ def _comparison(dataset: xr.Dataset, configs: dict[str, int], selection: Selecti
     lengths = [len(families)] * len(_LINEAR_BELOW)
     figure, axes = sheet(lengths, {}, width=FULL_WIDTH, note=selection.note, share_y=True)
     for row, metric in zip(axes, _LINEAR_BELOW, strict=True):
-        medians = _last_medians(dataset, metric)
+        medians = last_medians(dataset, metric)
         _symmetric_log(row[0], metric)
         for ax, (agent, labels) in zip(row, families.items(), strict=True):
             value, low, high = (part[[configs[label] for label in labels]] for part in medians)
@@ -169,7 +132,7 @@ def _course(dataset: xr.Dataset, configs: dict[str, int], selection: Selection) 
     for ax, (agent, labels) in zip(row, families.items(), strict=True):
         for label in labels:
             look = selection.looks[label]
-            value, low, high = _medians(dataset["bias"].values[configs[label]].T)
+            value, low, high = row_medians(dataset["bias"].values[configs[label]].T)
             ax.fill_between(steps, low, high, color=look.color, alpha=0.1, linewidth=0)
             ax.plot(steps, value, **look._asdict(), markevery=max(len(steps) // 5, 1))
         ax.axhline(0, **TRUTH._asdict(), linewidth=0.8)
@@ -191,19 +154,6 @@ def _setting_axis(texts: list[str]) -> tuple[str, list[str]]:
     if len(names) > 1 or any(text.count("=") > 1 for text in texts):
         return "", texts
     return names.pop(), [text.partition("=")[2] for text in texts]
-
-
-def _medians(rows: np.ndarray) -> Median:
-    return Median(*np.transpose([median(row) for row in rows]))
-
-
-def _last_medians(dataset: xr.Dataset, metric: str) -> Median:
-    return _medians(dataset[metric].values[:, :, -1])
-
-
-def _median_text(value: float, low: float, high: float) -> str:
-    text = export.number_text(value, 3) if np.isnan(low) else export.interval_text(value, low, high)
-    return text or final.MISSING
 
 
 def _symmetric_log(ax: Axes, metric: str) -> None:
