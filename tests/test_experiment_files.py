@@ -197,3 +197,32 @@ def test_sets_of_seeds():
         "0:10,20:22",
     ]
     assert len(Seeds.parse("1e6")) == len(Seeds.parse(1e6)) == 10**6
+
+
+def test_a_later_default_wins_over_an_agents_own_table(write):
+    text = BASE + "epsilon = 0.1\natoms = 20\n[agents.T]\nrule = 'tqc'\n"
+    text += "[when.chain]\ndefaults.epsilon = 0.9"
+    found = configurations(write("e.toml", text), changes={"defaults.atoms": 10})
+    assert [(c.task.agent.epsilon, c.task.agent.rule.atoms) for c in found] == [(0.9, 10)] * 2
+
+
+def test_defaults_change_neither_an_object_nor_an_actors_own_rule():
+    agents = {"SAC": {}, "Given": {"rule": jb.rules.EBQL(members=5)}, 3: {"rule": "ebql"}}
+    experiment = jb.Experiment(
+        steps=1, env="gymnax/Pendulum-v1", defaults={"members": 10}, agents=agents
+    )
+    found = {c.label: c.task.agent.rule.members for c in configurations(experiment)}
+    assert found == {"SAC": 2, "Given": 5, "3": 10}
+
+
+def test_one_environment_of_several_can_be_run_alone_and_shorter(write):
+    path = write("e.toml", LAYERED + "records = [20, 200]")
+    assert {c.env_name for c in configurations(path, changes={"env.name": "chain"})} == {"chain"}
+    assert configurations(path, steps=50)[-1].schedule.times == (20, 50)
+
+
+def test_the_users_own_file_comes_before_a_bundled_one(write):
+    write("chain.toml", BASE)
+    assert jb.Experiment.load("chain").document["episodes"] == 10
+    with pytest.raises(jb.UserError, match="no such file"):
+        jb.Experiment.load("./demo.toml")

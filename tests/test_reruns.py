@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import xarray as xr
 
 import jaxrl_bias as jb
+from jaxrl_bias.engine.sweep import Sweep
 from jaxrl_bias.results import store
 
 FILE = """
@@ -117,6 +119,9 @@ def test_the_users_own_code_runs_sweeps_and_decides_reuse(write):
     second = jb.run("lab/e.toml", report=False, callback=trained.append)
     assert {record.agent for record in trained} == {"Mine"}
     assert second["value"].squeeze().values.tolist() == [3, 4, 4.5]
+    assert (
+        jb.Experiment.load(OUT / "replaced/1/experiment.toml").code_folder == Path("lab").resolve()
+    )
 
 
 def test_another_version_reuses_nothing(write, monkeypatch):
@@ -173,3 +178,54 @@ def test_results_of_format_one_still_open(tmp_path):
     assert store.summary_csv(dataset) == (folder / "summary.csv").read_bytes()
     assert "EBQL" in write_report(dataset, tmp_path).read_text(encoding="utf-8")
     xr.testing.assert_equal(jb.merge(folder, out=tmp_path / "again", report=False), dataset)
+
+
+def test_closures_and_a_notebooks_globals_decide_reuse_too():
+    scale = [1.0]
+
+    class Scaled(jb.rules.QL):
+        def evaluate(self, z, k, key):
+            return scale[0] * z[0]
+
+    class Line(jb.envs.Finite):
+        def tables(self):
+            return jb.envs.make_tables(next_state=[[0]], reward=scale[0], terminated=True)
+
+    def metric(agent, env, state):
+        return scale[0]
+
+    def fingerprints(rate):
+        variants = [
+            {"agents": {"A": jb.agents.Tabular(rule=Scaled())}},
+            {"env": Line()},
+            {"metrics": {"m": metric}},
+            {"agents": {"A": {"type": "dqn", "learning_rate": lambda count: rate}}},
+        ]
+        base = {"steps": 5, "env": "chain", "agents": {"A": {}}}
+        return np.array([Sweep(jb.Experiment(**base | v)).identity for v in variants])
+
+    before = fingerprints(0.1)
+    scale[0] = 2.0
+    assert (fingerprints(0.2) != before).all()
+
+
+def test_a_smaller_grid_reuses_runs_whose_curves_were_not_kept(write):
+    write("e.toml", "curves_megabytes = 3e-4" + FILE)
+    assert run()[0].sizes["seed"] == 2
+    assert run(set={"agents.Q.epsilon": 0.2})[1] == 0
+    dataset, trained = run(set={"agents.Q.epsilon": 0.2, "curves_megabytes": 1})
+    assert (dataset.sizes["seed"], trained) == (4, 4)
+
+
+def test_a_checkpoint_that_no_longer_fits_is_neither_used_nor_lost_unasked(write, monkeypatch):
+    def stop(progress):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    write("e.toml", FILE)
+    with pytest.raises(KeyboardInterrupt):
+        jb.run("e.toml", progress=stop)
+    monkeypatch.setattr("jaxrl_bias.engine.machine.free_memory", lambda: 9_000)
+    with pytest.raises(jb.UserError, match="Resume on a larger machine"):
+        run()
+    dataset, trained = run(set={"memory_gigabytes": 9e-6})
+    assert trained == 8 and dataset.attrs["complete"]

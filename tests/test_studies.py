@@ -10,7 +10,7 @@ from jaxrl_bias.core.errors import UserError
 from jaxrl_bias.engine import studies
 from jaxrl_bias.engine.experiment import Experiment
 from jaxrl_bias.engine.studies import Study
-from jaxrl_bias.results import store
+from jaxrl_bias.results import files, store
 from jaxrl_bias.results.figures.studies import study_plates
 from jaxrl_bias.results.figures.style import styled
 from jaxrl_bias.results.final import study_table
@@ -127,7 +127,7 @@ def test_the_identity_follows_seeds_settings_and_the_users_code(tmp_path):
 
 
 def test_the_labs_summary_table_and_figures(lab, folder):
-    summary = pd.read_csv(folder / store.SUMMARY)
+    summary = pd.read_csv(folder / files.SUMMARY)
     assert len(summary) == 4 * 3 * 2 * 2
     assert set(summary["seeds"]) == {20_000}
     table = study_table(lab).set_index(["agent", "env"])

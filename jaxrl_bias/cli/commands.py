@@ -162,7 +162,7 @@ def main() -> None:
 
 def _show(dataset: Any, folder: Path, has_report: bool) -> None:
     from jaxrl_bias.cli.tables import print_table
-    from jaxrl_bias.results import store
+    from jaxrl_bias.results import files
     from jaxrl_bias.results.final import final_table
 
     unfinished = "" if dataset.attrs["complete"] else " (unfinished)"
@@ -170,7 +170,7 @@ def _show(dataset: Any, folder: Path, has_report: bool) -> None:
         final_table(dataset),
         f"{dataset.attrs['name']}{unfinished}: last record, with 95% intervals",
     )
-    print(f"\nReport: {folder / store.REPORT}" if has_report else f"\nResults: {folder}")
+    print(f"\nReport: {folder / files.REPORT}" if has_report else f"\nResults: {folder}")
 
 
 def _fail(message: str, status: int) -> None:

@@ -17,13 +17,13 @@ from jaxrl_bias.engine import machine
 from jaxrl_bias.engine.layout import Shape
 from jaxrl_bias.engine.planning import Layout
 from jaxrl_bias.engine.wave import Wave
-from jaxrl_bias.results import store
+from jaxrl_bias.results import files, store
 
 
 class Checkpoint:
     def __init__(self, results_folder: Path, identity: str) -> None:
         """`identity` names the experiment: a wave of any other is of no use."""
-        self.folder = results_folder / store.CHECKPOINT
+        self.folder = results_folder / files.CHECKPOINT
         self.finished = self.folder / "finished.nc"
         self._progress, self._identity = self.folder / "progress.json", identity
 

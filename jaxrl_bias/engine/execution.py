@@ -33,7 +33,7 @@ def run_sweep(
     with store.locked(folder) if machine.is_leader() else nullcontext():
         folders.take_over(sweep, folder, overwrite)
         runner = Runner(sweep, folder, callback, progress)
-        runner.run(runner.checkpoint.layouts() or sweep.lay_out())
+        runner.run(sweep.lay_out_again(runner.checkpoint.layouts()))
         return folders.finish(folder, sweep.dataset(folder), report)
 
 

@@ -12,6 +12,7 @@ from jaxrl_bias.core.errors import UserError, located, match_name, require
 from jaxrl_bias.engine import user_code
 from jaxrl_bias.engine.overrides import override
 from jaxrl_bias.engine.tables import Table, as_tables, storable
+from jaxrl_bias.results import files
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, beside it in a checkout.
@@ -35,7 +36,7 @@ class Experiment:
         """From a path, or the name of one of the bundled experiments."""
         if isinstance(source, Experiment):
             return source
-        path = _find(Path(source).expanduser())
+        path = _find(os.fspath(source))
         with located(path):
             try:
                 require(path.stat().st_size <= MAX_FILE_BYTES, "is larger than the limit of 16 MiB")
@@ -71,6 +72,8 @@ class Experiment:
     def code_folder(self) -> Path:
         """Where `module:name` is looked for first."""
         beside = self.path.parent if self.path else Path()
+        if "code_folder" in self.document and beside.parent.name == files.REPLACED:
+            beside = beside.parent.parent  # where it was written, before it was set aside
         return (beside / str(self.document.get("code_folder", "."))).resolve()
 
     def override(self, changes: Mapping[str, Any]) -> "Experiment":
@@ -101,11 +104,15 @@ def bundled_names() -> list[str]:
     return sorted(path.stem for path in BUNDLED.glob("*.toml"))
 
 
-def _find(path: Path) -> Path:
-    if path.is_file():
-        return path
-    require(len(path.parts) == 1, f"{path}: no such file")
-    name = match_name(path.name.removesuffix(".toml"), bundled_names(), "file or experiment")
+def _find(source: str) -> Path:
+    """The user's own file comes before a bundled one of the same name."""
+    path = Path(source).expanduser()
+    is_bare = path.name == source
+    places = [path, Path(f"{path}.toml"), *[Path("experiments", f"{path}.toml")] * is_bare]
+    if found := next(filter(Path.is_file, places), None):
+        return found
+    require(is_bare, f"{source}: no such file")
+    name = match_name(source.removesuffix(".toml"), bundled_names(), "file or experiment")
     return BUNDLED / f"{name}.toml"
 
 

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
+import optax
 
 import jaxrl_bias
-from jaxrl_bias.engine import user_code
+from jaxrl_bias.core.settings import field_values
 from jaxrl_bias.engine.grid import Configuration
 from jaxrl_bias.engine.groups import Group
 from jaxrl_bias.engine.tables import storable, table_of
+from jaxrl_bias.envs.finite import Solved
 from jaxrl_bias.training import loop, records
 from jaxrl_bias.training.task import Task
 
@@ -30,7 +33,7 @@ def settings_of(configuration: Configuration) -> dict[str, Any]:
     """Every setting, defaults included."""
     task = configuration.task
     tables = {"agent": task.agent, "env": configuration.env, "evaluation": task.evaluation}
-    described = {name: table_of(value, with_defaults=True) for name, value in tables.items()}
+    described = {name: table_of(value) for name, value in tables.items()}
     return storable(described | {"metrics": dict(task.metrics)})
 
 
@@ -40,21 +43,24 @@ def fingerprint(configuration: Configuration, group: Group, keeps_parameters: bo
     deciding += [library_versions(), _own_source()]
     if not configuration.task.env.is_pure:
         deciding.append(metadata.version("envpool"))
-    if any(
-        user_code.is_reference(value) for table in settings.values() for value in table.values()
-    ):
-        # What the user's code computes, with whatever helpers, constants and data it reads.
-        tables = [
-            leaf.tobytes()
-            for leaf in jax.tree.leaves(configuration.task.env)
-            if hasattr(leaf, "tobytes")
-        ]
-        deciding += [_traced_code(group), digest(*tables)]
+    if isinstance(env := configuration.task.env, Solved):
+        deciding.append(digest(*(np.asarray(table).tobytes() for table in env.tables)))
+    if _has_users_code(configuration):
+        deciding.append(_traced_code(group))
     return digest(json.dumps(deciding, sort_keys=True).encode())
 
 
 def digest(*parts: bytes) -> str:
     return hashlib.sha256(b"".join(parts)).hexdigest()[:24]
+
+
+def _has_users_code(configuration: Configuration) -> bool:
+    agent = configuration.task.agent
+    parts = agent, agent.rule, configuration.env
+    homes = {type(part).__module__.partition(".")[0] for part in parts}
+    values = (value for part in parts for value in field_values(part).values())
+    is_code = (callable(v) or isinstance(v, optax.GradientTransformation) for v in values)
+    return bool(configuration.task.metrics or homes - {"jaxrl_bias", "gymnax"} or any(is_code))
 
 
 @functools.cache
@@ -71,6 +77,8 @@ def _own_source() -> str:
 
 @functools.lru_cache(maxsize=64)
 def _traced_code(group: Group) -> str:
+    """What the user's code computes, with whatever helpers, constants and data it reads."""
+
     def run(task: Task, seed: int) -> Any:
         trained = loop.advance(task, loop.start(task, jax.random.key(seed)), seed)
         return records.record(task, trained, True, seed > 0)

@@ -10,8 +10,7 @@ from jaxrl_bias.core.errors import UserError
 from jaxrl_bias.engine import machine
 from jaxrl_bias.engine.checkpoint import Checkpoint
 from jaxrl_bias.engine.sweep import Sweep
-from jaxrl_bias.results import store
-from jaxrl_bias.results.dataset import to_results
+from jaxrl_bias.results import files, store
 
 log = logging.getLogger("jaxrl_bias")
 
@@ -19,15 +18,15 @@ log = logging.getLogger("jaxrl_bias")
 def _adopt(sweep: Sweep, folder: Path, overwrite: bool) -> bool:
     """Give `sweep` the stored work that it can use. Returns whether nothing would be lost."""
     finished = _read(Checkpoint(folder, sweep.identity).finished)
-    published = _read(folder / store.RESULTS)
+    published = _read(folder / files.RESULTS)
     if finished is not None and finished.attrs["identity"] == sweep.identity:
-        sweep.reuse(to_results(finished))
+        sweep.reuse(finished)
         return True
     if overwrite:
         return False
     is_complete = published is not None and published.attrs["complete"]
     source = published if finished is None and is_complete else finished
-    keeps_all = source is not None and sweep.reuse(to_results(source))
+    keeps_all = source is not None and sweep.reuse(source)
     is_same = published is not None and published.attrs["identity"] == sweep.identity
     return is_same or (keeps_all and source is published) or not store.occupied(folder)
 
@@ -36,9 +35,10 @@ def make_way(folder: Path, overwrite: bool) -> Path | None:
     """Clear what a run would replace. Returns where it was moved to, if anywhere."""
     if not store.occupied(folder):
         return None
-    if overwrite and (folder / store.RESULTS).exists():
-        # The last results stay until new ones replace them.
-        for name in (store.FIGURES, store.PARAMETERS, store.CHECKPOINT):
+    if overwrite and (folder / files.RESULTS).exists():
+        for name in (files.RESULTS, files.SUMMARY, files.REPORT):
+            (folder / name).unlink(missing_ok=True)
+        for name in (files.FIGURES, files.PARAMETERS, files.CHECKPOINT):
             shutil.rmtree(folder / name, ignore_errors=True)
         return None
     place = store.set_aside(folder)
@@ -53,7 +53,7 @@ def take_over(sweep: Sweep, folder: Path, overwrite: bool) -> None:
     if machine.is_leader():
         place = None if loses_nothing else make_way(folder, overwrite)
         reused = [result for result in sweep.results if result.finished]
-        for own in (Path(store.PARAMETERS, result.label.fingerprint) for result in reused):
+        for own in (Path(files.PARAMETERS, result.label.fingerprint) for result in reused):
             if place and (place / own).exists():
                 shutil.copytree(place / own, folder / own, dirs_exist_ok=True)
         if reused:
@@ -65,7 +65,7 @@ def take_over(sweep: Sweep, folder: Path, overwrite: bool) -> None:
 
 def finish(folder: Path, dataset: xr.Dataset, report: bool) -> xr.Dataset:
     """Store complete results, and draw them."""
-    dataset.encoding["source"] = str((folder / store.RESULTS).resolve())  # as `load` gives it
+    dataset.encoding["source"] = str((folder / files.RESULTS).resolve())  # as `load` gives it
     if machine.is_leader():
         store.publish(folder, dataset)
         Checkpoint(folder, dataset.attrs["identity"]).clear()
@@ -78,7 +78,7 @@ def finish(folder: Path, dataset: xr.Dataset, report: bool) -> xr.Dataset:
 
 def holds(folder: Path, identity: str) -> bool:
     """Whether the folder's results are those of this very experiment."""
-    published = _read(folder / store.RESULTS)
+    published = _read(folder / files.RESULTS)
     return published is not None and published.attrs["identity"] == identity
 
 

@@ -35,7 +35,7 @@ class Forecast:
     groups: list[GroupForecast]
     devices: int
     machine: str
-    peak_bytes: int  # on one device
+    peak_bytes: int  # of each accelerator, or of all of a host's CPU devices
     memory: int
     seconds: float | None
 
@@ -49,7 +49,7 @@ class Forecast:
             f"{len(self.groups)} groups in {programs} compiled program"
             + ("s, because one run of each group cannot fit together" if programs > 1 else ""),
             f"devices: {self.devices} of {self.machine}",
-            f"memory: about {size_text(self.peak_bytes)} a device, "
+            f"memory: about {size_text(self.peak_bytes)} at once, "
             f"of {size_text(self.memory)} available",
             f"per-seed curves: kept for {self.kept_seeds:,} seeds; statistics cover all",
             "",
@@ -74,7 +74,7 @@ def forecast(sweep: Sweep, trial: bool) -> Forecast:
     for number, plan in enumerate(layouts, 1):
         groups = [sweep.groups[index] for index in plan.groups]
         demands = [planning.demand_of(group, remaining) for group in groups]
-        peaks.append(sum(map(layout.wave_bytes, demands, plan.shapes)))
+        peaks.append(planning.bytes_here(plan, sweep.groups, remaining))
         for group, demand, shape in zip(groups, demands, plan.shapes, strict=True):
             runs = min(shape.blocks * shape.width * plan.devices, sum(demand.seeds))
             waves = layout.count_waves(demand, shape, plan.devices)

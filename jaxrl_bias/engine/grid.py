@@ -22,10 +22,11 @@ from jaxrl_bias.engine.sweeps import (
     require_size,
     require_table,
 )
-from jaxrl_bias.engine.tables import UNITS, Table
-from jaxrl_bias.envs import Environment, registry
+from jaxrl_bias.engine.tables import UNITS, Table, is_ours
+from jaxrl_bias.envs import Environment, finite, registry
 from jaxrl_bias.results.seeds import Seeds
 from jaxrl_bias.rules import RULES, Rule
+from jaxrl_bias.training import records
 from jaxrl_bias.training.schedule import Schedule, make_schedule
 from jaxrl_bias.training.task import Evaluation, Task, make_task
 
@@ -65,7 +66,9 @@ class Grid(NamedTuple):
 
 
 def expand(experiment: Experiment) -> Grid:
+    # A user's code may have changed since it was last read or traced, in a file or a notebook.
     user_code.forget_modules()
+    records.record.clear_cache()  # type: ignore[attr-defined]
     with located(experiment.origin):
         document = match_keys(experiment.document, _TOP_LEVEL)
         with located("seeds"):
@@ -155,9 +158,9 @@ class _Expansion:
             )
             hints = {"type": str, "rule": str} | agent_hints | rule_hints
             self.offered |= dict.fromkeys(hints)
-            inherited, _ = partition(
-                defaults, hints.keys() - {"type", "rule", *rule_class.defining}
-            )
+            # SAC's and TD3's own rule is the minimum of two, whatever size other ensembles have.
+            defining = {"type", "rule", *rule_class.defining, *({"members"} & rule_given.keys())}
+            inherited, _ = partition(defaults, hints.keys() - defining)
             self.taken |= set(inherited)
             entries = inherited | table
             self.size += envs * math.prod(len(entry.values) for entry in entries.values())
@@ -179,6 +182,9 @@ class _Expansion:
                 labels = [
                     match_name(label, tables, "agent") if prefix else label for label in agents
                 ]
+            later = entries_of(layer.get("defaults", {}), f"{prefix}defaults")
+            for earlier in tables.values():  # a [when] table's defaults win over these
+                earlier |= partition(later, earlier)[0]
             for label, table in zip(labels, agents.values(), strict=True):
                 tables[label] = tables.get(label, {}) | entries_of(table, f"{prefix}agents.{label}")
         return tables
@@ -196,7 +202,10 @@ class _Expansion:
 
     def _env_class(self, entry: Entry) -> tuple[type[Environment], Table]:
         with located("env.name"):
-            return registry.lookup(self.reader.code(entry.values[0]))
+            cls, given = registry.lookup(self.reader.code(entry.values[0]))
+        if not is_ours(cls):
+            finite.forget_traces()
+        return cls, given
 
     def _metrics(self) -> dict[str, Any]:
         metrics = {}
@@ -218,17 +227,16 @@ def _layered(layers: list[tuple[str, Table]], key: str) -> Entries:
 def _timing(layers: list[tuple[str, Table]]) -> tuple[Schedule, Evaluation]:
     length: Table = {}
     evaluating: Table = {}
-    records = None
+    times = None
     for prefix, layer in layers:
         length = {unit: layer[unit] for unit in UNITS if unit in layer} or length
-        records = layer.get("records", records)
+        times = layer.get("records", times)
         with located(f"{prefix}evaluation"):
             table = require_table(layer.get("evaluation", {}))
             evaluating |= convert_table(table, field_hints(Evaluation))
     evaluation = Evaluation(**evaluating)
-    return make_schedule(
-        length.get("steps"), length.get("episodes"), records, evaluation
-    ), evaluation
+    schedule = make_schedule(length.get("steps"), length.get("episodes"), times, evaluation)
+    return schedule, evaluation
 
 
 def _default_type(env: Environment) -> str:

@@ -10,7 +10,6 @@ from jax.experimental import multihost_utils
 
 T = TypeVar("T")
 
-_USABLE_SHARE = 0.7
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
@@ -28,15 +27,15 @@ def describe() -> str:
     return f"{jax.device_count()} x {jax.devices()[0].device_kind}{hosts}"
 
 
-def usable_memory() -> int:
-    """The bytes that runs may take: of each accelerator, or of all of a host's CPU devices."""
+def free_memory() -> int:
+    """The free bytes of each accelerator, or of all of a host's CPU devices."""
     stats = jax.local_devices()[0].memory_stats()
     free = (
         _free_host_memory()
         if on_cpu() or not stats
         else stats["bytes_limit"] - stats["bytes_in_use"]
     )
-    return int(_USABLE_SHARE * min(gather(free)))
+    return int(min(gather(free)))
 
 
 def gather(number: float) -> list[float]:

@@ -13,7 +13,7 @@ from jaxrl_bias.engine.experiment import Experiment
 from jaxrl_bias.engine.fingerprint import digest
 from jaxrl_bias.engine.grid import Options
 from jaxrl_bias.engine.planning import seeds_with_room
-from jaxrl_bias.results import store
+from jaxrl_bias.results import files, store
 from jaxrl_bias.results.dataset import swept_owners, time_axis, to_dataset, to_results
 from jaxrl_bias.results.result import Result
 from jaxrl_bias.results.seeds import Seeds
@@ -36,7 +36,7 @@ def merge(
         f"{folder} is one of the folders to merge; give another --out",
     )
     first = store.load(sources[0])
-    experiment = Experiment.stored(first.attrs["experiment"], paths[0] / store.EXPERIMENT)
+    experiment = Experiment.stored(first.attrs["experiment"], paths[0] / files.EXPERIMENT)
     megabytes = experiment.document.get("curves_megabytes", Options.curves_megabytes)
     curves = [name for name, variable in first.data_vars.items() if "seed" in variable.dims]
     room = seeds_with_room(megabytes, first["recorded"].size * len(curves))
@@ -63,9 +63,9 @@ def merge(
     with store.locked(folder):
         folders.make_way(folder, overwrite)
         for path in paths:
-            if (path / store.PARAMETERS).exists():
+            if (path / files.PARAMETERS).exists():
                 shutil.copytree(
-                    path / store.PARAMETERS, folder / store.PARAMETERS, dirs_exist_ok=True
+                    path / files.PARAMETERS, folder / files.PARAMETERS, dirs_exist_ok=True
                 )
         return folders.finish(folder, merged, report)
 

@@ -9,33 +9,52 @@ from jaxrl_bias.engine.tables import UNITS, Table
 
 
 def override(document: Table, dotted: str, value: Any) -> None:
-    """Set a key, and take it out of every table that would otherwise win over it."""
-    path = _key_path(dotted)
-    section, *parents, key = (
-        [path[0].lower(), *path[1:]] if len(path) > 1 else ["", path[0].lower()]
-    )
-    owner = [section, *parents] if section else []
+    """Set a key, and change every table that would otherwise win over it."""
+    *owner, key = _key_path(dotted)
     is_sweep = len(owner) > 1 and owner[-1].lower() == "sweep"
-    owner = owner[:-1] if is_sweep else owner
-    if section == "agents" and len(owner) > 1:
+    owner = [part.lower() for part in owner[:1]] + owner[1 : -1 if is_sweep else None]
+    if owner[:1] == ["agents"] and len(owner) > 1:
         owner[1] = match_name(owner[1], _subtable(document, ["agents"]), "agent")
+    key = key if owner else key.lower()
+    is_length = not owner and key in UNITS
 
     for scope in [document, *_subtables(document, "when")]:
-        rivals = [_subtable(scope, owner)]
-        rivals += _subtables(scope, "agents") if section == "defaults" else []
-        for rival in rivals:
-            for name in UNITS if not owner and key in UNITS else [key]:
-                _discard(rival, name)
-                _discard(_subtable(rival, ["sweep"]), name)
+        for name in UNITS if is_length else [key]:
+            _unset(_subtable(scope, owner), name)
+        for agent in _subtables(scope, "agents") if owner == ["defaults"] else []:
+            if _unset(agent, key):
+                _set(agent, ["sweep"] * is_sweep, key, value)
+        if is_length:
+            _cut_records(scope, value)
+    _set(document, owner + ["sweep"] * is_sweep, key, value)
+    if owner == ["env"] and key.lower() == "name":
+        _keep_cases(document, value if isinstance(value, list) else [value])
 
-    table = document
-    for part in [*owner, "sweep"] if is_sweep else owner:
+
+def _set(table: Table, path: list[str], key: str, value: Any) -> None:
+    for part in path:
         table = table.setdefault(_spelling(table, part), {})
         require(isinstance(table, dict), f"{part} is not a table")
     table[key] = value
-    if not owner and key in UNITS and isinstance(document.get("records"), list):
-        with suppress(TypeError):  # a wrong type is reported when the experiment is checked
-            document["records"] = [t for t in document["records"] if t < value] + [value]
+
+
+def _unset(table: Table, key: str) -> bool:
+    """Remove a setting, fixed or swept. Returns whether it was there."""
+    removed = [t.pop(_spelling(t, key), None) for t in (table, _subtable(table, ["sweep"]))]
+    return any(value is not None for value in removed)
+
+
+def _cut_records(scope: Table, length: Any) -> None:
+    key = _spelling(scope, "records")
+    with suppress(KeyError, TypeError):  # a wrong type is reported when the experiment is checked
+        scope[key] = [time for time in scope[key] if time < length] + [length]
+
+
+def _keep_cases(document: Table, names: list[Any]) -> None:
+    """Drop the [when] tables of environments that are no longer run."""
+    cases, wanted = _subtable(document, ["when"]), {str(name).casefold() for name in names}
+    for name in [name for name in cases if name.casefold() not in wanted]:
+        del cases[name]
 
 
 def _key_path(key: str) -> list[str]:
@@ -56,10 +75,6 @@ def _key_path(key: str) -> list[str]:
 def _spelling(table: Table, key: str) -> str:
     same = [name for name in table if name.casefold() == key.casefold()]
     return key if key in table or not same else same[0]
-
-
-def _discard(table: Table, key: str) -> None:
-    table.pop(_spelling(table, key), None)
 
 
 def _subtable(table: Any, path: list[str]) -> Table:

@@ -20,6 +20,7 @@ from jaxrl_bias.training.task import Task
 LEGS_PER_CALL = 128  # records that one call of the program may cross
 MAX_STATISTICS_BYTES = 2 * 10**9
 MAX_RUNS = 10**11
+_USABLE_SHARE = 0.7
 
 # A CPU is fastest when the runs in hand stay in its cache, and are enough to share a call's cost.
 _CPU_CACHE_BYTES = 24 * 10**6
@@ -34,6 +35,15 @@ class Layout(NamedTuple):
     groups: list[int]
     shapes: list[Shape]  # on each device
     devices: int
+
+    def whole_shapes(self) -> list[Shape]:
+        return [Shape(shape.blocks * self.devices, shape.width) for shape in self.shapes]
+
+    def devices_here(self) -> int:
+        """A layout made for other devices runs on as many as divide it."""
+        common = math.gcd(*(shape.blocks for shape in self.whole_shapes()))
+        most = min(self.devices, jax.device_count())
+        return max(count for count in range(1, most + 1) if common % count == 0)
 
 
 def kept_seeds(grid: Grid, groups: Sequence[Group]) -> Seeds:
@@ -86,7 +96,7 @@ def legs_per_call(group: Group) -> int:
 
 def memory_for(grid: Grid) -> int:
     given = grid.options.memory_gigabytes
-    return int(given * 1e9) if given else machine.usable_memory()
+    return int(given * 1e9 if given else _USABLE_SHARE * machine.free_memory())
 
 
 def make_layouts(groups: Sequence[Group], remaining: Sequence[Seeds], memory: int) -> list[Layout]:
@@ -111,6 +121,13 @@ def make_layouts(groups: Sequence[Group], remaining: Sequence[Seeds], memory: in
         Layout(part, layout.fit([demands[i] for i in part], devices, memory), devices)
         for part in programs
     ]
+
+
+def bytes_here(plan: Layout, groups: Sequence[Group], remaining: Sequence[Seeds]) -> int:
+    """What a wave takes of the memory that `memory_for` counts."""
+    demands = [demand_of(groups[index], remaining) for index in plan.groups]
+    devices = plan.devices_here()
+    return sum(map(layout.wave_bytes, demands, plan.whole_shapes())) // devices * _sharers(devices)
 
 
 def size_text(size: float) -> str:

@@ -15,7 +15,7 @@ from jaxrl_bias.engine import machine
 from jaxrl_bias.engine.experiment import Experiment
 from jaxrl_bias.engine.grid import expand
 from jaxrl_bias.engine.wave import Wave
-from jaxrl_bias.results import store
+from jaxrl_bias.results import files, store
 from jaxrl_bias.results.dataset import select_configuration
 from jaxrl_bias.results.result import Result
 from jaxrl_bias.training import loop
@@ -45,7 +45,7 @@ def load_policy(folder: str | os.PathLike[str], seed: int = 0, **which: Any) -> 
         path.exists(), f"{folder} has no parameters for seed {seed}; set keep_parameters = true"
     )
     task = (
-        expand(Experiment.stored(dataset.attrs["experiment"], folder / store.EXPERIMENT))
+        expand(Experiment.stored(dataset.attrs["experiment"], folder / files.EXPERIMENT))
         .configurations[index]
         .task
     )
@@ -56,4 +56,4 @@ def load_policy(folder: str | os.PathLike[str], seed: int = 0, **which: Any) -> 
 
 
 def _path(folder: Path, fingerprint: str, seed: int) -> Path:
-    return folder / store.PARAMETERS / fingerprint / f"{seed}.msgpack"
+    return folder / files.PARAMETERS / fingerprint / f"{seed}.msgpack"

@@ -2,16 +2,12 @@
 
 import itertools
 import logging
-import math
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import jax
-
 from jaxrl_bias.engine import layout, machine, pacing, policies
 from jaxrl_bias.engine.checkpoint import Checkpoint
-from jaxrl_bias.engine.layout import Shape
 from jaxrl_bias.engine.planning import Layout
 from jaxrl_bias.engine.program import Program
 from jaxrl_bias.engine.progress import Progress, Record
@@ -28,12 +24,9 @@ _CHECKPOINT_SECONDS = 30.0
 
 
 def waves_of(sweep: Sweep, plan: Layout) -> Iterator[Wave]:
-    """The waves that are left. A layout made for other devices runs on as many as divide it."""
-    groups = [sweep.groups[index] for index in plan.groups]
-    shapes = [Shape(shape.blocks * plan.devices, shape.width) for shape in plan.shapes]
-    common = math.gcd(*(shape.blocks for shape in shapes))
-    devices = max(n for n in range(1, min(plan.devices, jax.device_count()) + 1) if common % n == 0)
-    program = Program(groups, shapes, devices)
+    """The waves that are left."""
+    groups, shapes = [sweep.groups[index] for index in plan.groups], plan.whole_shapes()
+    program = Program(groups, shapes, plan.devices_here())
     remaining = sweep.remaining()
     cuts = [
         layout.cut([remaining[index] for index in group.indices], shape)

@@ -70,7 +70,7 @@ class Study:
     def identity(self) -> str:
         """A digest of all that decides the results."""
         design = self.design
-        splits = design.splits and table_of(design.splits, with_defaults=True)
+        splits = design.splits and table_of(design.splits)
         return digest(json.dumps([self._fingerprints, str(design.seeds), splits]).encode())
 
     def compute(
@@ -173,7 +173,7 @@ def _train(
 
 def _settings(case: Case) -> str:
     tables = {"agent": case.rule, "env": case.problem}
-    return json.dumps(storable({k: table_of(v, with_defaults=True) for k, v in tables.items()}))
+    return json.dumps(storable({k: table_of(v) for k, v in tables.items()}))
 
 
 def _with_splits(dataset: xr.Dataset, splits: lab.Splits) -> xr.Dataset:

@@ -1,6 +1,7 @@
 """A checked experiment, with the results that it has so far."""
 
 import json
+import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -16,10 +17,12 @@ from jaxrl_bias.engine.fingerprint import digest, fingerprint, library_versions,
 from jaxrl_bias.engine.grid import Configuration, Grid, expand
 from jaxrl_bias.engine.groups import Group, make_groups
 from jaxrl_bias.envs.finite import Solved
-from jaxrl_bias.results.dataset import RESERVED, STATISTICS, TABLE, to_dataset
+from jaxrl_bias.results.dataset import RESERVED, STATISTICS, TABLE, to_dataset, to_results
 from jaxrl_bias.results.moments import Moments
 from jaxrl_bias.results.result import Label, Result
 from jaxrl_bias.results.seeds import Seeds
+
+log = logging.getLogger("jaxrl_bias")
 
 
 class Sweep:
@@ -52,19 +55,43 @@ class Sweep:
         with located(self.experiment.origin):
             return planning.make_layouts(self.groups, self.remaining(), memory)
 
-    def reuse(self, stored: Sequence[Result]) -> bool:
+    def lay_out_again(self, stored: list[planning.Layout] | None) -> list[planning.Layout]:
+        """The layouts of a checkpoint if they fit here, so that its wave can go on."""
+        if stored is None:
+            return self.lay_out()
+        needed = max(planning.bytes_here(plan, self.groups, self.remaining()) for plan in stored)
+        given = self.grid.options.memory_gigabytes
+        if needed <= (given * 1e9 if given else machine.free_memory()):
+            return stored
+        problem = f"The checkpoint needs {planning.size_text(needed)} of memory"
+        require(
+            given,
+            f"{problem}, which is not free here. Resume on a larger machine, or set "
+            "memory_gigabytes to start its unfinished runs again",
+        )
+        log.warning("%s, so its unfinished runs start again", problem)
+        return self.lay_out()
+
+    def reuse(self, dataset: xr.Dataset) -> bool:
         """Take over the stored results that still hold. Returns whether nothing of them is lost."""
+        stored, wanted = to_results(dataset), {result.label.fingerprint for result in self.results}
         usable = {
             old.label.fingerprint: old
             for old in stored
-            if not old.finished - self.grid.seeds and not (old.finished & self.kept) - old.kept
+            if old.label.fingerprint in wanted and not old.finished - self.grid.seeds
         }
+        lacking = {key: (old.finished & self.kept) - old.kept for key, old in usable.items()}
+        if self.grid.options.curves_megabytes > dataset.attrs.get("curves_megabytes", 0):
+            usable = {key: old for key, old in usable.items() if not lacking[key]}
+        elif gaps := [seeds.ranges[0].start for seeds in lacking.values() if seeds]:
+            # A smaller grid has room for more curves, but they are not worth running again for.
+            self.kept &= Seeds.of([range(min(gaps))])
+            self.results = [result.blank(self.kept) for result in self.results]
         for result in self.results:
             if old := usable.get(result.label.fingerprint):
                 result.absorb(old)
-        taken = usable.keys() & {result.label.fingerprint for result in self.results}
         return all(
-            old.label.fingerprint in taken and not (old.finished & old.kept) - self.kept
+            old.label.fingerprint in usable and not (old.finished & old.kept) - self.kept
             for old in stored
         )
 
@@ -73,6 +100,7 @@ class Sweep:
             "seeds": str(self.grid.seeds),
             "complete": int(not self.work_left()),
             "identity": self.identity,
+            "curves_megabytes": self.grid.options.curves_megabytes,
         }
         swept = {column: owner for (owner, _), column in self._columns.items()}
         return to_dataset(results or self.results, self.unit, swept, attrs)

@@ -5,10 +5,12 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxrl_bias.core.errors import located, require
-from jaxrl_bias.engine.tables import Table, storable
+from jaxrl_bias.core.settings import Settings
+from jaxrl_bias.engine.tables import Table
 
 MAX_CONFIGURATIONS = 100_000
 
@@ -71,10 +73,14 @@ def require_size(configurations: int) -> None:
 
 
 def _axis(values: Any) -> list[Any]:
-    values = values.tolist() if isinstance(values, np.ndarray) else values
+    values = values.tolist() if isinstance(values, np.ndarray | jax.Array) else values
     require(isinstance(values, list | tuple | range), f"expected a list of values, got {values!r}")
     require(len(values), "the sweep is empty")
     require_size(len(values))
-    spellings = {repr(float(v) if type(v) is int else storable(v)) for v in values}
+    require(
+        not any(isinstance(value, Settings) for value in values),
+        "sweep names or classes and their settings, not ready-made objects",
+    )
+    spellings = {repr(float(value) if type(value) is int else value) for value in values}
     require(len(spellings) == len(values), "the sweep holds a value twice")
     return list(values)

@@ -1,6 +1,5 @@
 """Between the tables of an experiment file and the objects that they describe."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,15 +17,14 @@ UNITS = ("steps", "episodes")
 _NAMES = {cls: name for known in (AGENTS, ENVIRONMENTS, RULES) for name, cls in known.items()}
 
 
-def name_of(cls: type) -> str:
-    """What a file calls a rule, agent or environment."""
-    if cls in _NAMES:
-        return _NAMES[cls]
-    return cls.name if issubclass(cls, Environment) and "/" in cls.name else user_code.name_of(cls)
-
-
 def is_ours(cls: type) -> bool:
-    return not user_code.is_reference(name_of(cls))
+    """Whether a file knows the class by a name, and not as `module:name`."""
+    return cls in _NAMES or (issubclass(cls, Environment) and "/" in vars(cls).get("name", ""))
+
+
+def name_of(cls: Any) -> str:
+    """What a file calls a rule, agent or environment."""
+    return (_NAMES.get(cls) or cls.name) if is_ours(cls) else user_code.name_of(cls)
 
 
 def as_tables(value: Any) -> Any:
@@ -38,11 +36,12 @@ def as_tables(value: Any) -> Any:
     if isinstance(seeds := value.get("seeds"), range) and seeds.step == 1:
         value = {**value, "seeds": f"{seeds.start}:{seeds.stop}"}
     given = [v for key, v in value.items() if key in ("rule", "name") and isinstance(v, Settings)]
-    table = {key: as_tables(v) for key, v in value.items() if not any(v is x for x in given)}
+    table = {str(key): as_tables(v) for key, v in value.items() if not any(v is x for x in given)}
     return {key: v for x in given for key, v in table_of(x).items()} | table
 
 
-def table_of(settings: Settings, *, with_defaults: bool = False) -> Table:
+def table_of(settings: Settings) -> Table:
+    """Every field that is set, so that no [defaults] table changes what an object says."""
     cls = type(settings)
     keys = {Agent: "type", Rule: "rule", Environment: "name"}
     table = {
@@ -50,11 +49,10 @@ def table_of(settings: Settings, *, with_defaults: bool = False) -> Table:
         for base, key in keys.items()
         if issubclass(cls, base)
     }
-    defaults = {field.name: field.default for field in dataclasses.fields(cls)}
     for name, value in field_values(settings).items():
         if isinstance(value, Rule):
-            table |= table_of(value, with_defaults=True)
-        elif with_defaults or value is not defaults[name]:
+            table |= table_of(value)
+        elif value is not None:
             table[name] = value
     return table
 

@@ -210,3 +210,8 @@ def _check_tables(tables: Tables) -> None:
     entered = start > 0
     entered[next_state[used & ~terminated]] = True
     nowhere(entered & ~legal.any(1), "no action is legal")
+
+
+def forget_traces() -> None:
+    """Read `tables` afresh: what a subclass's code refers to may have changed."""
+    _solved.clear_cache()  # type: ignore[attr-defined]

@@ -12,7 +12,7 @@ import jinja2
 import xarray as xr
 
 from jaxrl_bias.core.errors import UserError
-from jaxrl_bias.results import store
+from jaxrl_bias.results import files, store
 from jaxrl_bias.results.compare import compare
 from jaxrl_bias.results.dataset import time_axis
 from jaxrl_bias.results.figures.plates import agent_plates
@@ -28,7 +28,7 @@ def write_report(dataset: xr.Dataset, folder: Path) -> Path:
     """Write report.html and figures/ into `folder`, and return the page's path."""
     has_agents = dataset.attrs["kind"] == "agents"
     with styled():
-        figures = [_save(plate, folder / store.FIGURES) for plate in _plates(dataset)]
+        figures = [_save(plate, folder / files.FIGURES) for plate in _plates(dataset)]
     page = _template().render(
         about=dataset.attrs,
         versions=json.loads(dataset.attrs["versions"]),
@@ -37,8 +37,8 @@ def write_report(dataset: xr.Dataset, folder: Path) -> Path:
         figures=figures,
         comparison=_comparison(dataset) if has_agents else None,
     )
-    store.write_atomically(folder / store.REPORT, page.encode())
-    return folder / store.REPORT
+    store.write_atomically(folder / files.REPORT, page.encode())
+    return folder / files.REPORT
 
 
 def _plates(dataset: xr.Dataset) -> Iterable[Plate]:

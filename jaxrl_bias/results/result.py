@@ -57,7 +57,8 @@ class Result:
 
     def blank(self, kept: Seeds) -> "Result":
         """A result of the same configuration that holds no seed yet."""
-        return Result(self.label, self.times, kept, truth=self.truth)
+        moments = {name: Moments.empty(m.size.shape) for name, m in self.moments.items()}
+        return Result(self.label, self.times, kept, moments, truth=self.truth)
 
     def copy(self) -> "Result":
         curves = {name: curve.copy() for name, curve in self.curves.items()}

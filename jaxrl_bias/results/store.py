@@ -11,17 +11,8 @@ import xarray as xr
 
 from jaxrl_bias.core.errors import UserError, require
 from jaxrl_bias.results.dataset import FORMAT_VERSION
+from jaxrl_bias.results.files import EXPERIMENT, OWNED, REPLACED, RESULTS, SUMMARY
 from jaxrl_bias.results.summary import summary_csv
-
-RESULTS = "results.nc"
-SUMMARY = "summary.csv"
-EXPERIMENT = "experiment.toml"
-REPORT = "report.html"
-FIGURES = "figures"
-PARAMETERS = "parameters"
-CHECKPOINT = "checkpoint"
-REPLACED = "replaced"
-OWNED = (RESULTS, SUMMARY, EXPERIMENT, REPORT, FIGURES, PARAMETERS, CHECKPOINT)
 
 
 def results_file(path: str | os.PathLike[str]) -> Path:

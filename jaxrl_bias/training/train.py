@@ -39,6 +39,9 @@ def train(
     goes on for this many more steps or episodes, on the randomness of its first key, exactly as if
     it had never stopped. Deep runs that go on under one `vmap` must be equally old.
     """
+    require(isinstance(agent, Agent), "agent: expected one such as jb.agents.Tabular()")
+    require(isinstance(env, Environment), "env: expected one such as jb.envs.make('chain')")
+    require(not isinstance(key, int), "key: expected one such as jax.random.key(0)")
     require(env.is_pure, "envpool's simulators are not pure functions: train on them with jb.run")
     evaluation = validated(evaluation or Evaluation())
     schedule = make_schedule(steps, episodes, records, evaluation)
