@@ -38,11 +38,11 @@ def showing_progress() -> Iterator[Callable[[Progress], None]]:
 
 
 def _plain_lines() -> Callable[[Progress], None]:
-    due, describe = _FIRST_LINE_SECONDS, _describer()
+    due, describe = 0.0, _describer()
 
     def show(progress: Progress) -> None:
         nonlocal due
-        text = describe(progress)
+        text, due = describe(progress), due or progress.seconds + _FIRST_LINE_SECONDS
         if progress.seconds >= due or _is_done(progress):
             print(text, file=sys.stderr, flush=True)
             # An overnight log gets a line a minute, not thousands.
@@ -53,10 +53,10 @@ def _plain_lines() -> Callable[[Progress], None]:
 
 def _describer() -> Callable[[Progress], str]:
     """The rate is that of the last stretches, since a warm-up says nothing of what follows it."""
-    recent = deque([(0.0, 0.0)], maxlen=_REMEMBERED)
+    recent: deque[tuple[float, float]] = deque(maxlen=_REMEMBERED)
 
     def describe(progress: Progress) -> str:
-        done, seconds = (0.0, 0.0) if _is_done(progress) else recent[0]
+        done, seconds = recent[0] if recent and not _is_done(progress) else (0.0, 0.0)
         recent.append((progress.done, progress.seconds))
         rate = (progress.done - done) / (progress.seconds - seconds)
         left = duration_text((progress.total - progress.done) / max(rate, 1e-9))
