@@ -169,15 +169,14 @@ def agents() -> None:
 
 def atari() -> None:
     table("Atari's network, in updates a second", *PEER_COLUMNS)
-    seeds, agent = 8 if ON_CPU else 16, {"update_period": 1, "replay_capacity": 1_000}
-    us, them = (
-        ours(
-            deep("benchmarks.screens:Screens", agent | torso, seeds, 60 if ON_CPU else 1_000),
-            untimed=0.2,
+    seeds, steps = (4, 30) if ON_CPU else (16, 1_000)
+    agent = {"update_period": 1, "replay_capacity": 1_000, "warmup_steps": 2}
+    for way, name, must in (("train", "under one vmap", 2), ("command", "command line", None)):
+        us, them = (
+            ours(deep("benchmarks.screens:Screens", agent | torso, seeds, steps), way)
+            for torso in ({}, {"torso": "benchmarks.screens:PlainTorso"})
         )
-        for torso in ({}, {"torso": "benchmarks.screens:PlainTorso"})
-    )
-    against(f"DQN, {seeds} seeds", "the same with vmapped `nn.Conv`", us, them, 2)
+        against(f"DQN, {seeds} seeds, {name}", "the same with `nn.Conv`", us, them, must)
 
 
 def capacity() -> None:

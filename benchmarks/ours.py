@@ -39,10 +39,14 @@ def through_train(path: str) -> dict[str, float]:
 
     grid = expand(jb.Experiment.load(path))
     (only,) = grid.configurations
-    length = {f"{only.schedule.unit}s": only.schedule.length, "records": only.schedule.times}
+    options = {
+        f"{only.schedule.unit}s": only.schedule.length,
+        "records": only.schedule.times,
+        "evaluation": only.task.evaluation,
+    }
 
     def train(seed: Any) -> Any:
-        return jb.train(only.task.agent, only.env, jax.random.key(seed), **length)[1]
+        return jb.train(only.task.agent, only.env, jax.random.key(seed), **options)[1]
 
     seeds, began = grid.seeds.array(), time.perf_counter()
     compiled = jax.jit(jax.vmap(train)).lower(seeds).compile()

@@ -110,9 +110,9 @@ def test_double_lets_the_online_network_select(double, expected):
 @pytest.mark.parametrize(
     "agent",
     [
-        SAC(initial_temperature=1e-4, **SMALL_ACTOR),
-        SAC(rule=TQC(members=2, atoms=5, drop=1.0), initial_temperature=1e-4, **SMALL_ACTOR),
-        SAC(rule=REDQ(members=3), updates_per_step=2, initial_temperature=1e-4, **SMALL_ACTOR),
+        SAC(initial_temperature=1e-7, **SMALL_ACTOR),
+        SAC(rule=TQC(members=2, atoms=5, drop=1.0), initial_temperature=1e-7, **SMALL_ACTOR),
+        SAC(rule=REDQ(members=3), updates_per_step=2, initial_temperature=1e-7, **SMALL_ACTOR),
         TD3(rule=EBQL(members=3), **SMALL_ACTOR),
         TrulyPPO(**SMALL_PPO),
     ],

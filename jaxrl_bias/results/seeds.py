@@ -71,10 +71,10 @@ class Seeds:
         return Seeds.of(taken)
 
     def locate(self, seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Which of `seeds` are in this set, and the places in `array()` of those."""
+        """For those of `seeds` that are in this set: their places there, and in `array()`."""
         starts, sizes = np.array([(0, 0), *((part.start, len(part)) for part in self.ranges)]).T
         part = np.searchsorted(starts, seeds, "right") - 1
-        inside = seeds - starts[part] < sizes[part]
+        inside = np.flatnonzero(seeds - starts[part] < sizes[part])
         return inside, (seeds - starts[part] + (np.cumsum(sizes) - sizes)[part])[inside]
 
     def array(self) -> np.ndarray:
