@@ -274,3 +274,13 @@ def test_a_user_who_has_enabled_float64_gets_the_same_run():
         np.testing.assert_allclose(
             jax.jit(jax.vmap(curve))(jnp.array([0.25]))[0], expected, atol=1e-6
         )
+
+
+def test_tables_start_at_the_given_value_and_spread():
+    def first_table(std):
+        agent = Tabular(rule=Averaged(), learning_rate=0.0, initial_value=3.0, initial_std=std)
+        return jb.train(agent, Chain(actions=200), KEY, steps=1)[0].agent.values
+
+    flat, noisy = jax.vmap(first_table)(jnp.array([0.0, 2.0]))
+    assert (flat == 3).all()
+    np.testing.assert_allclose([noisy.mean(), noisy.std()], [3, 2], atol=0.15)

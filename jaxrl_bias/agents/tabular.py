@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxrl_bias.agents.base import Agent, Decision, Transition
 from jaxrl_bias.core import randomness, ranking
-from jaxrl_bias.core.control import sum_over
+from jaxrl_bias.core.control import batch_max, sum_over, when
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.settings import Fraction, NonNegative, Scalar
 from jaxrl_bias.envs.base import Environment
@@ -41,8 +41,12 @@ class Tabular(Agent):
 
     def init(self, env: Environment, key: Array) -> TabularState:
         shape = (*env.spaces.shape, env.spaces.actions, self.rule.members)
-        noise = jax.random.normal(key, shape)[..., None].repeat(self.rule.atoms, -1)
-        values = self.initial_value + self.initial_std * noise
+        # Drawing a table's noise costs as much as hundreds of steps, and is seldom wanted.
+        is_noisy = batch_max(jnp.asarray(self.initial_std) > 0)
+        noise = when(is_noisy, lambda _: jax.random.normal(key, shape), jnp.zeros(shape))
+        values = (self.initial_value + self.initial_std * noise)[..., None].repeat(
+            self.rule.atoms, -1
+        )
         acting = jax.vmap(jax.vmap(self.rule.act))(values)
         return TabularState(
             values, jnp.zeros(shape, jnp.int32), acting, jnp.zeros(shape[0], jnp.int32)
