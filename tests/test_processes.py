@@ -65,6 +65,7 @@ def test_a_run_ends_with_a_table_and_a_report_and_compiles_only_once(write, comm
     dataset = jb.load("results/e")
     assert (dataset["seed"][0], dataset["episode"][-1], dataset["v_star"][0]) == (10, 10, 0.5)
     assert r"\begin{tabular}" in command("compare", "results/e", "--format", "latex")
+    assert "[b]Q" in command("report", "results/e", PYTHONIOENCODING="ascii")
 
 
 def test_a_mistake_is_one_line_and_status_two(write, command):
@@ -152,7 +153,7 @@ def test_four_devices_and_two_hosts_give_what_one_device_does(write, spawn, comm
     saving = ["--set", "checkpoint_seconds=0", "--out", "four"]
     script = DYING.replace('"--no-report"', f'"--no-report", *{saving}')
     assert (
-        spawn("-c", script, "fsync", 5, int(signal.SIGTERM), JAX_NUM_CPU_DEVICES="4").wait() == 143
+        spawn("-c", script, "fsync", 1, int(signal.SIGTERM), JAX_NUM_CPU_DEVICES="4").wait() == 143
     )
     assert "unfinished" in command("report", "four")
     xr.testing.assert_allclose(jb.run("e.toml", out="four", report=False), expected, atol=1e-6)
@@ -170,7 +171,7 @@ def test_four_devices_and_two_hosts_give_what_one_device_does(write, spawn, comm
         '"--no-report"',
         '"--no-report", "--distributed", "--out", "two", "--set", "checkpoint_seconds=0"',
     )
-    for count, status in ((5, 143), (0, 0)):  # a signal to one host stops both, and both resume
+    for count, status in ((1, 143), (0, 0)):  # a signal to one host stops both, and both resume
         hosts = [
             spawn("-c", script, "fsync", count * (i == 0), 15, JAX_PROCESS_ID=str(i), **cluster)
             for i in range(2)

@@ -229,3 +229,12 @@ def test_a_checkpoint_that_no_longer_fits_is_neither_used_nor_lost_unasked(write
         run()
     dataset, trained = run(set={"memory_gigabytes": 9e-6})
     assert trained == 8 and dataset.attrs["complete"]
+
+
+def test_a_signal_in_the_last_stretch_lets_the_sweep_finish(write):
+    def stop(record):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    write("e.toml", FILE.replace("records = 2", "records = 1"))
+    jb.run("e.toml", report=False, callback=stop)
+    assert jb.load(OUT).attrs["complete"]

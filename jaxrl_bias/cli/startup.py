@@ -15,6 +15,8 @@ from jaxrl_bias.core.errors import UserError
 
 def start_process() -> None:
     gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
+    stdout: Any = sys.stdout
+    stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character is no error
     log = logging.getLogger("jaxrl_bias")
     log.addHandler(logging.StreamHandler(sys.stderr))
     log.setLevel(logging.INFO)

@@ -99,7 +99,7 @@ class Runner:
             self._save(wave, layouts)
         if stop or publish:
             self._publish(wave)
-        if stop:
+        if stop and self.sweep.work_left():
             raise pacing.Interrupted(stop)
 
     def _finish(self, wave: Wave) -> None:
