@@ -1,11 +1,13 @@
 # make demo                        set up, run the demo, and say where its report is
 # make meta_chain SEEDS=100000     any file in experiments/; also STEPS, EPISODES, OUT and ARGS
 # make test | lint | bench | test-learning
+# make test-bundled                every experiment, shortened; test-bundled-both, on each JAX supported
 #
 # Set-up makes .venv, with CUDA JAX if there is an NVIDIA GPU. ACCELERATOR=cpu|cuda|tpu overrides
 # that, and VENV=/path/to/env installs into an environment that you already have, JAX and all.
 
 PYTHON ?= python3
+NEWER_PYTHON ?= python3.12
 VENV ?= .venv
 ifeq ($(VENV),.venv)
 ACCELERATOR ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
@@ -22,7 +24,7 @@ ON_ENVPOOL := $(basename $(notdir $(shell grep -il '"envpool/' experiments/*.tom
 OPTIONS = $(if $(SEEDS),--seeds "$(SEEDS)") $(if $(STEPS),--steps "$(STEPS)") \
 	$(if $(EPISODES),--episodes "$(EPISODES)") $(if $(OUT),--out "$(OUT)") $(ARGS)
 
-.PHONY: help setup setup-envpool test test-learning lint bench $(EXPERIMENTS)
+.PHONY: help setup setup-envpool test test-learning test-bundled test-bundled-both lint bench $(EXPERIMENTS)
 
 help:
 	@sed -n 's/^# \{0,1\}//p' Makefile
@@ -38,6 +40,14 @@ test: setup
 
 test-learning: setup-envpool
 	$(PY) -m pytest -m learning -s $(ARGS)
+
+test-bundled: setup-envpool
+	$(PY) -m pytest -m bundled -v --durations=0 $(ARGS)
+
+# Python 3.11 resolves to the oldest JAX that is supported, and later ones to the newest.
+test-bundled-both:
+	$(MAKE) test-bundled VENV=.venv-oldest PYTHON=python3.11
+	$(MAKE) test-bundled VENV=.venv-newest PYTHON=$(NEWER_PYTHON)
 
 lint: setup
 	$(PY) -m ruff check .

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from jaxrl_bias.training.train import policy as policy
     from jaxrl_bias.training.train import train as train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _PACKAGES = ("agents", "envs", "estimators", "losses", "rules", "testing")
 _HOMES = {

@@ -10,6 +10,7 @@ from gymnax.environments import environment, spaces
 class Params(environment.EnvParams):
     max_steps_in_episode: int = 5
     pay: float = 1.0
+    noise: float = 0.0
 
 
 class Constant(environment.Environment):
@@ -68,6 +69,55 @@ class RandomStart(Constant):
 
     def step_env(self, key, state, action, params):
         return state[None], state, state, True, {}
+
+
+class Fleeting(Constant):
+    """One state that pays `pay` plus `noise`, and ends with probability 0.1."""
+
+    @property
+    def default_params(self):
+        return Params(max_steps_in_episode=1_000)
+
+    def step_env(self, key, state, action, params):
+        end_key, pay_key = jax.random.split(key)
+        reward = params.pay + params.noise * self.draw(pay_key)
+        return jnp.zeros(1), state, reward, jax.random.uniform(end_key) < 0.1, {}
+
+    def draw(self, key):
+        return jax.random.normal(key)
+
+    def action_space(self, params):
+        return spaces.Discrete(2)
+
+
+class Lottery(Fleeting):
+    """Its noise has mean 0 and variance 1 too, but comes from one step in 401."""
+
+    def draw(self, key):
+        return jnp.where(jax.random.uniform(key) < 1 / 401, 20, -0.05)
+
+
+class Clock(Constant):
+    """Pays `pay` plus `noise` for ever, and shows which of the first four steps this is."""
+
+    @property
+    def default_params(self):
+        return Params(max_steps_in_episode=4)
+
+    def reset_env(self, key, params):
+        return jax.nn.one_hot(0, 4), environment.EnvState(time=0)
+
+    def step_env(self, key, state, action, params):
+        time, reward = state.time + 1, params.pay + params.noise * jax.random.normal(key)
+        return jax.nn.one_hot(time, 4), environment.EnvState(time=time), reward, False, {}
+
+    def action_space(self, params):
+        return spaces.Discrete(2)
+
+
+class PaysTheAction(Constant):
+    def reward(self, state, action, params):
+        return params.pay * action[0]
 
 
 class Nested(Constant):

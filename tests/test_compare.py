@@ -217,7 +217,7 @@ def two_tasks(metric="return", **options):
     )
 
 
-REFERENCE = {"small": (0, 10), "large": (100, 200), "unused": (0, 1)}
+REFERENCE = {"small": (0, 10), "large": (100, 200)}
 
 
 def test_across_tasks_worked_by_hand(tmp_path):
@@ -228,6 +228,15 @@ def test_across_tasks_worked_by_hand(tmp_path):
     assert aggregate["iqm"].tolist() == pytest.approx([0.35, 0.65])
     assert aggregate.loc[1, ["difference", "improvement"]].tolist() == pytest.approx([0.3, 13 / 16])
     assert compare(two_tasks()).aggregate is None
+
+
+@pytest.mark.parametrize(
+    "key", ["chain std=0.20", "Chain std=0.2", " chain  std = 2e-1 ", "CHAIN env.std=+.2"]
+)
+def test_a_references_key_is_matched_however_it_is_typed(key):
+    data = dataset(*pair(swept={"std": 0.2}), swept={"std": "env"})
+    aggregate = compare(data, reference={"chain": (0, 1), key: (0, 10)}).aggregate
+    assert aggregate["iqm"].tolist() == pytest.approx([2, 2.2])
 
 
 def test_across_tasks_one_is_the_better_end():
@@ -254,6 +263,8 @@ def test_across_tasks_a_diverged_run_scores_zero():
         (dataset(*pair()), {"window": "start"}, "Allowed: end, last_tenth, all"),
         (dataset(*pair()), {"confidence": 95}, "between 0 and 1"),
         (dataset(*pair()), {"reference": {"pong": (0, 1)}}, "reference: unknown task 'chain'"),
+        (two_tasks(), {"reference": REFERENCE | {"small std=2": (0, 1)}}, "task 'small std=2'"),
+        (two_tasks(), {"reference": REFERENCE | {"Small": (0, 1)}}, "are the same task"),
         (dataset(*pair()), {"reference": {"chain": (1, 1)}}, "one better than the other"),
         (dataset(*pair()), {"reference": {"chain": 1}}, r"expected \[low, high\]"),
         (dataset(*pair()), {"reference": "absent.toml"}, "absent.toml: cannot be read"),

@@ -191,6 +191,7 @@ def test_evaluation_rolls_on_past_the_time_limit():
         "value": 12,
         "bias": -2.5,
         "rmse": 2.5,
+        "return_rmse": 2.5,
         "normalized_bias": -2.5 / 14.5,
     }
     assert {name: float(x) for name, x in metrics.items()} == pytest.approx(expected, abs=2e-3)

@@ -246,6 +246,21 @@ def test_a_trial_times_the_plan():
 
 
 def test_stretches_grow_with_care_and_shrink_at_once():
-    assert pacing.next_stretch(asked=10, done=10, seconds=1e-6) == 80
-    assert pacing.next_stretch(asked=1_000, done=1_000, seconds=100) == 10
-    assert pacing.next_stretch(asked=1_000, done=2, seconds=1e-3) == 1_000
+    def after(asked, done, seconds):
+        pace = pacing.Pace()
+        pace.adjust(1, 1e-3)
+        pace.ticks = asked
+        pace.adjust(done, seconds)
+        return pace.ticks
+
+    assert after(asked=10, done=10, seconds=1e-6) == 80
+    assert after(asked=1_000, done=1_000, seconds=100) == 10
+    assert after(asked=1_000, done=2, seconds=1e-3) == 1_000
+
+
+@pytest.mark.parametrize(("fixed", "tick"), [(1.2, 1e-4), (3, 1e-2), (0.5, 1e-6)])
+def test_a_fixed_cost_stays_a_small_share_of_each_call(fixed, tick):
+    pace = pacing.Pace()
+    for _ in range(12):
+        pace.adjust(pace.ticks, fixed + tick * pace.ticks)
+    assert 4 * fixed < tick * pace.ticks < 16

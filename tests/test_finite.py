@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,11 +50,10 @@ def test_a_gymnasium_task_brings_its_time_limit_and_options():
 def test_the_solver_agrees_with_linear_programming(seed, discount):
     rng = np.random.default_rng(seed)
     probability, reward = rng.dirichlet(np.ones(6), (6, 3)), 1 + rng.normal(size=(6, 3))
-    gamma = float(np.float32(discount))
-    constraints = (gamma * probability - np.eye(6)[:, None]).reshape(-1, 6)
+    constraints = (discount * probability - np.eye(6)[:, None]).reshape(-1, 6)
     v = optimize.linprog(np.ones(6), constraints, -reward.ravel(), bounds=(None, None)).x
     q = FiniteMDP(probability=probability, reward=reward, discount=discount).q_star()
-    np.testing.assert_allclose(q, reward + gamma * probability @ v, rtol=3e-6, atol=2e-6)
+    np.testing.assert_allclose(q, reward + discount * probability @ v, rtol=3e-6, atol=2e-6)
 
 
 def test_outcomes_and_starts_follow_their_probabilities():
@@ -87,8 +88,11 @@ def test_outcomes_and_starts_follow_their_probabilities():
     ],
 )
 def test_a_broken_mdp_is_refused(arrays, message):
+    env = FiniteMDP(reward=1.0, **arrays)
     with pytest.raises(jb.UserError, match=message):
-        validated(FiniteMDP(reward=1.0, **arrays))
+        validated(env)
+    with pytest.raises(jb.UserError, match=message):
+        env.q_star()
 
 
 def test_an_endless_loop_that_cannot_be_reached_does_no_harm():
@@ -101,3 +105,110 @@ def test_an_endless_loop_that_cannot_be_reached_does_no_harm():
 def test_the_truth_can_be_vmapped_over_settings():
     values = jax.vmap(lambda mean: Chain(mean=mean).q_star()[0, 0])(jnp.array([-1.0, 2.0]))
     assert values.tolist() == [-1, 2]
+
+
+def test_staying_in_a_free_loop_beats_a_prize_that_costs_more():
+    env = FiniteMDP(
+        next_state=[[0, 1], [1, 1]], reward=[[0, 1], [-2, -2]], terminated=[0, 1], discount=1.0
+    )
+    np.testing.assert_array_equal(env.q_star(), [[0, -1], [-2, -2]])
+
+
+def test_a_fair_bet_is_a_free_loop():
+    for discount in (1.0, 0.99999):
+        env = FiniteMDP(
+            probability=[[[0.3, 0.7], [1, 0]]], next_state=0, reward=[[[7, -3], [-1, 0]]],
+            terminated=[[0, 1]], discount=discount,
+        )  # fmt: skip
+        np.testing.assert_array_equal(env.q_star(), [[0, -1]])
+
+
+@pytest.mark.parametrize("discount", [0.99, 0.9999, 0.99999, 0.999999])
+def test_a_discount_near_one(discount):
+    q = FiniteMDP(next_state=[[0, 0]], reward=[[1.0, 0.999]], discount=discount).q_star()
+    np.testing.assert_allclose(q, 1 / (1 - discount) - np.array([[0, 0.001]]), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("next_state", "reward", "terminated", "discount", "cause"),
+    [
+        ([[0]], 1.0, 0, 1.0, "from state 0 the rewards never stop"),
+        ([[0, 0]], [[1e-6, 5]], [[0, 1]], 1.0, "a loop pays for ever"),
+        ([[1, 0], [1, 1]], [[0, 0], [-1, -1]], [[0, 1], [0, 0]], 1.0, "from state 1"),
+        ([[1, 0], [0, 0]], [[1, -5], [-1, -5]], [[0, 1]], 1.0, "never settles"),
+        ([[0]], 1.0, 0, 1 - 1e-9, "cannot be computed accurately"),
+        ([[0]], 1e38, 0, 0.9, "overflow"),
+    ],
+)
+def test_a_task_without_a_value_is_refused(next_state, reward, terminated, discount, cause):
+    env = FiniteMDP(next_state=next_state, reward=reward, terminated=terminated, discount=discount)
+    with pytest.raises(jb.UserError, match=cause):
+        env.q_star()
+
+
+def total_rewards(probability, reward, ends):
+    """Q* without a discount, from trying every policy at a discount all but one."""
+    onward, states = probability * (1 - ends)[..., None], np.arange(len(reward))
+    values = [
+        np.linalg.solve(np.eye(len(states)) - (1 - 1e-9) * onward[states, p], reward[states, p])
+        for p in map(list, itertools.product(range(reward.shape[1]), repeat=len(states)))
+    ]
+    return reward + onward @ np.max(values, 0)
+
+
+def test_undiscounted_tasks_with_many_free_loops_are_right_or_refused():
+    rng, solved, cancelling = np.random.default_rng(0), 0, []
+    for _ in range(300):
+        probability = np.eye(4)[rng.integers(4, size=(rng.choice([1, 2]), 4, 3))].mean(0)
+        reward, ends = rng.choice([0, 0, 0, -1, -2, 1], (4, 3)), rng.random((4, 3)) < 0.25
+        env = FiniteMDP(
+            probability=probability, reward=reward, terminated=ends, start=[0.25] * 4, discount=1.0
+        )
+        expected = total_rewards(probability, reward, ends)
+        try:
+            np.testing.assert_allclose(env.q_star(), expected, atol=1e-5)
+            solved += 1
+        except jb.UserError as error:
+            cancelling += [str(error)] * int(abs(expected).max() < 1e6)
+    # A discount gives a value to a loop that pays +1 and −1 by turns. A total does not.
+    assert all("never settles" in error or "never stop" in error for error in cancelling)
+    assert len(cancelling) < solved / 5
+
+
+def test_an_undiscounted_slippery_corridor():
+    # Each step costs 1, and goes the way that was meant nine times in ten.
+    cells = np.arange(60)[:, None, None]
+    following = np.maximum(cells + np.array([[1, -1], [-1, 1]]), 0)
+    env = FiniteMDP(
+        probability=[[[0.9, 0.1]]], next_state=np.minimum(following, 59), reward=-1.0,
+        terminated=following == 60, discount=1.0,
+    )  # fmt: skip
+    # Gaining cell i + 1 takes 1.25 − 1.25 / 9^(i + 1) steps.
+    assert env.q_star()[0].max() == pytest.approx(-1.25 * (60 - 1 / 8), rel=1e-6)
+
+
+@pytest.mark.parametrize(("discount", "ending"), [(0.999, 0.0), (1.0, 0.01)])
+def test_a_large_well_connected_task(discount, ending):
+    # Rewards are built from the values: action 0 is optimal, and action 1 is worse by a half.
+    rng = np.random.default_rng(0)
+    following, v = rng.integers(20_000, size=(20_000, 2, 3)), 50 + rng.random(20_000)
+    probability, q = np.array([0.5, 0.5 - ending, ending]), v[:, None] - [0, 0.5]
+    reward = q - discount * v[following[..., :2]] @ probability[:2]
+    env = FiniteMDP(
+        probability=probability[None, None], next_state=following, reward=reward,
+        terminated=[[[0, 0, 1]]], start=np.full(20_000, 1 / 20_000), discount=discount,
+    )  # fmt: skip
+    np.testing.assert_allclose(env.q_star(), q, rtol=1e-5)
+
+
+def test_under_vmap_a_setting_without_a_value_gives_nan_and_says_why(caplog):
+    def solve_and_train(discount, chance):
+        env = FiniteMDP(probability=chance[None, None], reward=1.0, discount=discount)
+        _, metrics = jb.train(jb.agents.Tabular(), env, jax.random.key(0), steps=2, records=1)
+        return env.q_star()[0, 0], metrics["value"][0]
+
+    discounts, chances = jnp.array([[0.5, 1 - 2**-17, 1, 0.5], [1, 1, 1, 0.7]])
+    q, value = jax.jit(jax.vmap(solve_and_train))(discounts, chances[:, None])
+    np.testing.assert_allclose(q, [2, 2**17, np.nan, np.nan], rtol=1e-6)
+    assert np.isnan(value).tolist() == [False, False, True, True]
+    assert "no finite value" in caplog.text and "do not sum to one" in caplog.text

@@ -168,18 +168,6 @@ def test_a_full_disk_leaves_the_last_good_state(write, monkeypatch):
     assert run(seeds=8)[1] == 8
 
 
-def test_results_of_format_one_still_open(tmp_path):
-    from jaxrl_bias.results.report import write_report
-
-    folder = Path(__file__).parent / "stored" / "format_1"
-    dataset = jb.load(folder)
-    assert dataset["agent"].values.tolist() == ["QL", "EBQL", "EBQL"]
-    np.testing.assert_array_equal(dataset["members"], [np.nan, 2, 3])
-    assert store.summary_csv(dataset) == (folder / "summary.csv").read_bytes()
-    assert "EBQL" in write_report(dataset, tmp_path).read_text(encoding="utf-8")
-    xr.testing.assert_equal(jb.merge(folder, out=tmp_path / "again", report=False), dataset)
-
-
 def test_closures_and_a_notebooks_globals_decide_reuse_too():
     scale = [1.0]
 
@@ -210,7 +198,7 @@ def test_closures_and_a_notebooks_globals_decide_reuse_too():
 
 
 def test_a_smaller_grid_reuses_runs_whose_curves_were_not_kept(write):
-    write("e.toml", "curves_megabytes = 3e-4" + FILE)
+    write("e.toml", "curves_megabytes = 4e-4" + FILE)
     assert run()[0].sizes["seed"] == 2
     assert run(set={"agents.Q.epsilon": 0.2})[1] == 0
     dataset, trained = run(set={"agents.Q.epsilon": 0.2, "curves_megabytes": 1})

@@ -46,10 +46,9 @@ def test_a_time_limit_is_not_a_termination(agent):
 
 def test_blending_atoms_by_hand():
     # The mixture has a quarter at each of 0, 1, 4 and 9; its halves have means 0.5 and 6.5.
-    atoms = blend(
-        jnp.array([0.0, 4.0]), jnp.array([1.0, 9.0, 50.0]), jnp.array([0.5, 0.5, 0.0]), 0.5
-    )
-    assert atoms.tolist() == [0.5, 6.5]
+    own = jnp.array([0.0, 4.0])
+    change = blend(own, jnp.array([1.0, 9.0, 50.0]), jnp.array([0.5, 0.5, 0.0]), 0.5)
+    assert (own + change).tolist() == [0.5, 6.5]
 
 
 def test_tqc_without_truncation_is_averaged():

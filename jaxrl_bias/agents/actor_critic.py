@@ -110,11 +110,10 @@ class ActorCritic(ReplayAgent):
         action, bonus = self._sample(parameters["actor"], env, observation[None], noise, key)
         return Decision(action[0], bonus[0])
 
-    def value(
+    def atoms(
         self, state: ActorCriticState, env: Environment, observation: Array, action: Array
     ) -> Array:
-        z = self._values(state.critics.parameters, observation[None], action[None])
-        return self.rule.act(z[0])
+        return self._values(state.critics.parameters, observation[None], action[None])[0]
 
     def updates(self, step: Array) -> Array:
         return jnp.where(step >= self.first_update(), self.updates_per_step, 0)

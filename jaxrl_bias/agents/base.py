@@ -67,6 +67,10 @@ class Agent(Settings):
 
     def value(self, state: Any, env: Environment, observation: Array, action: Array) -> Array:
         """The acting value of one pair."""
+        return self.rule.act(self.atoms(state, env, observation, action))
+
+    def atoms(self, state: Any, env: Environment, observation: Array, action: Array) -> Array:
+        """All the values of one pair [members, atoms]."""
         raise NotImplementedError
 
     def table(self, state: Any, env: Environment) -> Array:
@@ -91,6 +95,8 @@ class Agent(Settings):
 
 class DeepAgent(Agent):
     """An agent that learns in updates of its own, on a schedule that all its runs share."""
+
+    values_actions = True  # False if `value` is V(s), and ignores the action
 
     def first_update(self) -> int:
         """The step at which learning begins, and steps become dear."""

@@ -16,6 +16,7 @@ from jaxrl_bias.agents.networks import Convolutions
 from jaxrl_bias.agents.priorities import Priorities
 from jaxrl_bias.agents.q_network import CONVOLUTIONS, Head, QNetwork, Trunk
 from jaxrl_bias.agents.replay import Batch, Replay, Rows
+from jaxrl_bias.agents.support import clipped_share, widened
 from jaxrl_bias.core import randomness
 from jaxrl_bias.core.control import select
 from jaxrl_bias.core.errors import require
@@ -94,6 +95,8 @@ class DQN(ReplayAgent):
         require(not env.spaces.continuous, "dqn needs discrete actions; use sac or td3")
         column = _COLUMNS[env.spaces.observations]
         agent = self.with_defaults(**{name: row[column] for name, row in _DEFAULTS.items()})
+        if self.categorical and self.support is None:
+            agent = agent.replace(support=widened(agent.support, env))
         epsilon = 0.01 if agent.optimizer in ("rmsprop", "centered_rmsprop") else 1e-8
         agent = agent.with_defaults(double=isinstance(self.rule, EBQL), optimizer_epsilon=epsilon)
         agent.require_room(env)
@@ -140,8 +143,9 @@ class DQN(ReplayAgent):
         acting, legal = self._acting(parameters, env, observation), env.legal(observation)
         return Decision(randomness.epsilon_greedy(acting, legal, self.eval_epsilon, key))
 
-    def value(self, state: DQNState, env: Environment, observation: Array, action: Array) -> Array:
-        return self._acting(self.parameters(state), env, observation)[action]
+    def atoms(self, state: DQNState, env: Environment, observation: Array, action: Array) -> Array:
+        outputs = self.network(env)(self.parameters(state), observation[None])
+        return self._atoms(outputs[0])[:, action]
 
     def table(self, state: DQNState, env: Environment) -> Array:
         states = jnp.arange(env.spaces.shape[0])
@@ -177,7 +181,7 @@ class DQN(ReplayAgent):
     ) -> tuple[DQNState, Diagnostics]:
         sample_key, target_key, noise_key, member_key = randomness.branch(key, 4)
         steps, batch = self._sample(state, env, step, sample_key)
-        targets, following = self._targets(state, env, batch, target_key)
+        targets, following, of_targets = self._targets(state, env, batch, target_key)
         learns = self._learning_members(member_key)
 
         def loss(parameters: Any) -> tuple[Array, tuple[Array, Array]]:
@@ -199,7 +203,9 @@ class DQN(ReplayAgent):
         )
         target = select(is_copied, online.parameters, state.target)
         state = DQNState(online, target, state.rows, priorities)
-        return state, {"loss": total} | self.ensemble_diagnostics(self._atoms(taken), following)
+        return state, {"loss": total} | of_targets | self.ensemble_diagnostics(
+            self._atoms(taken), following
+        )
 
     def _learning_members(self, key: Array) -> Array:
         members = self.rule.members
@@ -223,8 +229,8 @@ class DQN(ReplayAgent):
 
     def _targets(
         self, state: DQNState, env: Environment, batch: Batch, key: Array
-    ) -> tuple[Array, Array]:
-        """Each member's target [batch, members, n], and the values of the best next action."""
+    ) -> tuple[Array, Array, Diagnostics]:
+        """Each member's target [batch, members, n], the best next action's values, and figures."""
         rule_key, target_noise, online_noise = randomness.branch(key, 3)
         network, following = self.network(env), batch.next_observation
         outputs = network(state.target, following, target_noise)
@@ -238,8 +244,12 @@ class DQN(ReplayAgent):
             return self._atoms(outputs)[:, best]
 
         target = functools.partial(self._target, key=rule_key)
-        targets = jax.vmap(target)(selecting, outputs, legal, batch.reward, batch.discount)
-        return targets, jax.vmap(at_best)(selecting, outputs, legal)
+        targets, figures = jax.vmap(target)(selecting, outputs, legal, batch.reward, batch.discount)
+        return (
+            targets,
+            jax.vmap(at_best)(selecting, outputs, legal),
+            jax.tree.map(jnp.mean, figures),
+        )
 
     def _target(
         self,
@@ -249,13 +259,17 @@ class DQN(ReplayAgent):
         reward: Array,
         discount: Array,
         key: Array,
-    ) -> Array:
+    ) -> tuple[Array, Diagnostics]:
         if not self.categorical:
-            return losses.rule_target(self.rule, selecting, outputs, legal, reward, discount, key)
+            return losses.rule_target(
+                self.rule, selecting, outputs, legal, reward, discount, key
+            ), {}
         # The rule mixes the members' probabilities, and the reward moves their support.
         mixed = losses.rule_target(self.rule, selecting, jax.nn.softmax(outputs), legal, 0, 1, key)
         support = self._support()
-        return losses.categorical_projection(reward + discount * support, mixed, support)
+        moved = reward + discount * support
+        clipped = {"clipped_share": clipped_share(moved, mixed, support)}
+        return losses.categorical_projection(moved, mixed, support), clipped
 
     def _losses(self, taken: Array, targets: Array) -> tuple[Array, Array]:
         """The loss and the size of the error, each [batch, members]."""

@@ -8,14 +8,16 @@ from jax import Array
 
 from jaxrl_bias.agents.base import Agent, Decision, Transition
 from jaxrl_bias.core import randomness, ranking
-from jaxrl_bias.core.control import batch_max, sum_over, when
+from jaxrl_bias.core.control import batch_max, compensated_add, only_if, select, sum_over
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.settings import Fraction, NonNegative, Scalar
 from jaxrl_bias.envs.base import Environment
+from jaxrl_bias.envs.finite import Solved
 
 
 class TabularState(NamedTuple):
     values: Array  # [states, actions, members, atoms]
+    lost: Array  # likewise: what rounding has kept out of each value so far
     updates: Array  # [states, actions, members]
     acting: Array  # [states, actions]: `rule.act` of the values, kept so that acting reads one row
     visits: Array  # [states]
@@ -43,13 +45,17 @@ class Tabular(Agent):
         shape = (*env.spaces.shape, env.spaces.actions, self.rule.members)
         # Drawing a table's noise costs as much as hundreds of steps, and is seldom wanted.
         is_noisy = batch_max(jnp.asarray(self.initial_std) > 0)
-        noise = when(is_noisy, lambda _: jax.random.normal(key, shape), jnp.zeros(shape))
+        noise = only_if(is_noisy, lambda: jax.random.normal(key, shape), 0.0)
         values = (self.initial_value + self.initial_std * noise)[..., None].repeat(
             self.rule.atoms, -1
         )
         acting = jax.vmap(jax.vmap(self.rule.act))(values)
         return TabularState(
-            values, jnp.zeros(shape, jnp.int32), acting, jnp.zeros(shape[0], jnp.int32)
+            values,
+            jnp.zeros_like(values),
+            jnp.zeros(shape, jnp.int32),
+            acting,
+            jnp.zeros(shape[0], jnp.int32),
         )
 
     def act(
@@ -68,10 +74,10 @@ class Tabular(Agent):
     ) -> TabularState:
         return self._update(state, env, transition, env.legal(transition.next_observation), key)
 
-    def value(
+    def atoms(
         self, state: TabularState, env: Environment, observation: Array, action: Array
     ) -> Array:
-        return self.rule.act(state.values[observation, action])
+        return state.values[observation, action]
 
     def table(self, state: TabularState, env: Environment) -> Array:
         return state.values.swapaxes(1, 2)
@@ -118,29 +124,35 @@ class Tabular(Agent):
         member_key, rule_key = randomness.branch(key, 2)
         pair = transition.observation, transition.action
 
-        def learnt(k: Array) -> tuple[Array, Array]:
+        assert isinstance(env, Solved)
+
+        def learnt(k: Array) -> tuple[Array, Array, Array]:
             following = self._target(state, transition.next_observation, legal, k, rule_key)
-            target = transition.reward + jnp.where(
-                transition.terminated, 0, env.discount * following
-            )
+            following = jnp.where(transition.terminated, 0, following)
             count = state.updates[*pair, k] + jnp.int32(transition.active)
             rate = _decayed(self.learning_rate, count, self.learning_rate_power)
-            own = state.values[*pair, k]
-            moved = blend(own, target, self.rule.masses(len(target)), rate)
-            return jnp.where(transition.active, moved, own), count
+            own, lost = state.values[*pair, k], state.lost[*pair, k]
+            # The target r + γz is taken relative to the value, so that it is not rounded to the
+            # precision of a large one. Its rounding would be a bias, and grow by 1 / (1 − γ).
+            target = (following - own[0]) + (transition.reward - env.one_minus_discount * following)
+            change = blend(own - own[0], target, self.rule.masses(len(target)), rate)
+            return *select(
+                transition.active, compensated_add(own, lost, change), (own, lost)
+            ), count
 
         cell: tuple[Array, ...]
         if self.learners == "all" or self.rule.members == 1:
-            cell, (atoms, count) = pair, jax.vmap(learnt)(jnp.arange(self.rule.members))
+            cell, (atoms, lost, count) = pair, jax.vmap(learnt)(jnp.arange(self.rule.members))
         else:
             k = randomness.integer(member_key, self.rule.members)
-            cell, (atoms, count) = (*pair, k), learnt(k)
+            cell, (atoms, lost, count) = (*pair, k), learnt(k)
         values = state.values.at[cell].set(atoms)
         # Counts are set from what was read, not added to: XLA copies a table unless each write
         # depends on the reads before it.
         visits = state.visits[transition.observation] + jnp.int32(transition.active)
         return state._replace(
             values=values,
+            lost=state.lost.at[cell].set(lost),
             updates=state.updates.at[cell].set(count),
             acting=state.acting.at[pair].set(self.rule.act(values[pair])),
             visits=state.visits.at[transition.observation].set(visits),
@@ -195,23 +207,31 @@ class Sarsa(Tabular):
 
 
 def blend(own: Array, target: Array, masses: Array, rate: Scalar) -> Array:
-    """Move a member's atoms toward the target's, so that their mean moves as a scalar would.
+    """The change that moves a member's sorted atoms toward the target's, as a scalar would move.
 
     The two are mixed with weights 1 − rate and rate, and the mixture is cut into bins of equal
     mass. The bins' means are the new atoms.
     """
     bins = len(own)
     if bins == 1:
-        return own + rate * ((target * masses).sum() - own)
-    atoms = jnp.concatenate([own, target])
-    mass = jnp.concatenate([jnp.full(bins, 1 - rate), rate * bins * masses])  # one unit a bin
+        return rate * ((target * masses).sum() - own)
+    # With a bin as the unit, an own atom has mass 1 − rate, and a target atom a multiple of rate.
+    # Whole units and multiples of the rate are added up apart, or a small rate would round away.
+    atoms, index = jnp.concatenate([own, target]), jnp.arange(bins)
+    units = jnp.concatenate([jnp.ones(bins), jnp.zeros_like(target)])
+    rates = jnp.concatenate([-jnp.ones(bins), bins * masses])
+    units_before = jnp.concatenate([index, (own <= target[:, None]).sum(1)])
 
-    def pull(atom: Array, mass: Array, before: Array) -> Array:
-        """What one atom adds to each bin. As a change, so that equal values stay exactly equal."""
-        low = before - jnp.arange(bins)
-        return (jnp.clip(low + mass, 0, 1) - jnp.clip(low, 0, 1)) * (atom - own)
+    def pull(
+        atom: Array, units: Array, rates: Array, units_before: Array, rates_before: Array
+    ) -> Array:
+        """What one atom adds to each bin: its distance, times the mass that it has there."""
+        offset, mass = units_before - index, units + rate * rates
+        past_start = (offset + units) + rate * (rates_before + rates)
+        before_end = (1 - offset) - rate * rates_before
+        return jnp.clip(jnp.minimum(past_start, before_end), 0, jnp.minimum(mass, 1)) * (atom - own)
 
-    return own + sum_over(pull, atoms, mass, ranking.mass_before(atoms, mass))
+    return sum_over(pull, atoms, units, rates, units_before, ranking.mass_before(atoms, rates))
 
 
 def _decayed(rate: Scalar, count: Array, power: Scalar) -> Array:

@@ -17,6 +17,7 @@ from jaxrl_bias.agents.deep import (
     require_continuous,
 )
 from jaxrl_bias.agents.networks import Activation
+from jaxrl_bias.core.control import accumulate_back
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.settings import Auto, Count, Fraction, NonNegative, Positive, Scalar
 from jaxrl_bias.envs.base import Environment
@@ -83,6 +84,8 @@ class TrulyPPO(NetworkAgent):
     kl_limit: NonNegative = 0.03
     rollback: NonNegative = 5.0
     anneal_steps: Positive | Auto = None  # the learning rate falls to 0 over these; the whole run
+
+    values_actions = False
 
     def check(self) -> None:
         require(
@@ -226,16 +229,6 @@ class TrulyPPO(NetworkAgent):
 
     def _value(self, networks: Any, seen: Array) -> Array:
         return self.mlp(self.critic_widths, 1).apply(networks["critic"], seen)[..., 0]
-
-
-def accumulate_back(terms: Array, decays: Array) -> Array:
-    """y[t] = terms[t] + decays[t] * y[t + 1], which makes TD errors into advantages."""
-
-    def back(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        total = row[0] + row[1] * later
-        return total, total
-
-    return jax.lax.scan(back, jnp.zeros(()), (terms, decays), reverse=True)[1]
 
 
 def _normalised(scale: Scale, observation: Array) -> Array:

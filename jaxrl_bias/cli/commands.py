@@ -111,7 +111,7 @@ def report(folder: Folder) -> None:
 @app.command()
 def compare(
     folders: Folders,
-    metric: Annotated[str | None, Option(help="By default, eval_return or optimal_action.")] = None,
+    metric: Annotated[str | None, Option(help="By default, regret or eval_return.")] = None,
     baseline: Annotated[str | None, Option(help="An agent's label; by default the first.")] = None,
     window: Annotated[str, Option(metavar="end|last_tenth|all")] = "last_tenth",
     reference: Annotated[
@@ -163,6 +163,7 @@ def main() -> None:
 def _show(dataset: Any, folder: Path, has_report: bool) -> None:
     from jaxrl_bias.cli.tables import print_table
     from jaxrl_bias.results import files
+    from jaxrl_bias.results.cautions import banners
     from jaxrl_bias.results.final import final_table
 
     unfinished = "" if dataset.attrs["complete"] else " (unfinished)"
@@ -170,6 +171,8 @@ def _show(dataset: Any, folder: Path, has_report: bool) -> None:
         final_table(dataset),
         f"{dataset.attrs['name']}{unfinished}: last record, with 95% intervals",
     )
+    for heading, detail in banners(dataset):
+        print(f"\n{heading} {detail}")
     print(f"\nReport: {folder / files.REPORT}" if has_report else f"\nResults: {folder}")
 
 

@@ -34,8 +34,22 @@ def _batch_max_rule(size: int, batched: Any, x: Array) -> tuple[Array, bool]:
 
 
 def when(condition: Scalar, change: Callable[[T], T], state: T) -> T:
-    """Apply `change` if the shared `condition` holds. Unlike `lax.cond`, it works in place."""
+    """Apply `change` if the shared `condition` holds. Unlike `lax.cond`, it works in place.
+
+    It is a loop of no turns or one. XLA moves out of a loop whatever does not depend on its state,
+    and then computes that every time. For work that ignores `state`, use `only_if`.
+    """
     return jax.lax.fori_loop(0, jnp.int32(condition), lambda _, state: change(state), state)
+
+
+def only_if(condition: Scalar, compute: Callable[[], T], otherwise: float) -> T:
+    """`compute()` if the shared `condition` holds, and else arrays filled with `otherwise`."""
+    compute = jax.jit(compute)  # so that it is traced once
+    traced, shapes = jax.make_jaxpr(compute, return_shape=True)()
+    filled = jax.tree.map(lambda s: jnp.full(s.shape, otherwise, s.dtype), shapes)
+    if traced.effects:  # vmap refuses a `cond` that calls the host, and XLA moves no such call
+        return when(condition, lambda _: compute(), filled)
+    return jax.lax.cond(condition, compute, lambda: filled)
 
 
 def sum_over(term: Callable[..., T], *arrays: Any) -> T:
@@ -59,6 +73,26 @@ def sum_over(term: Callable[..., T], *arrays: Any) -> T:
     if len(arrays[0]) <= _FUSED_ON_CPU:
         return fused()
     return jax.lax.platform_dependent(cpu=looped, default=fused)
+
+
+def accumulate_back(terms: Array, decays: Array) -> Array:
+    """y[t] = terms[t] + decays[t] * y[t + 1]: rewards into returns, TD errors into advantages."""
+
+    def back(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = row[0] + row[1] * later
+        return total, total
+
+    return jax.lax.scan(back, jnp.zeros(()), (terms, decays), reverse=True)[1]
+
+
+def compensated_add(total: Array, lost: Array, term: Scalar) -> tuple[Array, Array]:
+    """Kahan's sum: the new total, and what rounding has kept out of it, for the next term to add.
+
+    A plain float32 sum ignores a term below half of its own last digit.
+    """
+    term = term + lost
+    new = total + term
+    return new, term - (new - total)
 
 
 def select(condition: Scalar, if_true: T, if_false: T) -> T:

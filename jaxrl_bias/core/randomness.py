@@ -13,6 +13,7 @@ from jaxrl_bias.core.settings import Scalar
 
 _GOLDEN = np.uint32(0x9E3779B9)  # 2^32 / φ, which spreads consecutive indices apart
 _BRANCH = np.uint32(0x632BE5AB)
+_MOST_PACKED = 256  # indices that leave a lottery number 24 bits, so that two seldom draw the same
 
 
 def _mix(x: Array) -> Array:
@@ -59,8 +60,8 @@ def categorical(key: Array, cumulative: Array) -> Array:
 def greedy(values: Array, legal: Scalar, key: Array) -> Array:
     """The legal index of the largest value, with ties broken uniformly.
 
-    Each index draws a lottery number and carries itself in that number's low bits, so two plain
-    maxima do the job of an argmax, a count and a cumulative sum.
+    Each index draws a lottery number, and the highest among the tied wins. If there are few, each
+    carries its index in that number's low bits, so that a plain maximum does the job of an argmax.
     """
     count = len(values)
     if count == 1:
@@ -68,9 +69,11 @@ def greedy(values: Array, legal: Scalar, key: Array) -> Array:
     # Computed once: two copies that rounded differently would leave no value equal to the maximum.
     values = jax.lax.optimization_barrier(jnp.where(legal, values, -jnp.inf))
     index = np.arange(count, dtype=np.uint32)
+    is_best, lottery = values == values.max(), _mix(_word(key) + index * _GOLDEN)
+    if count > _MOST_PACKED:
+        return jnp.where(is_best, lottery | 1, 0).argmax().astype(jnp.int32)
     low_bits = np.uint32(2 ** (count - 1).bit_length() - 1)
-    lottery = _mix(_word(key) + index * _GOLDEN) & ~low_bits | index
-    winner = jnp.where(values == values.max(), lottery, 0).max()
+    winner = jnp.where(is_best, lottery & ~low_bits | index, 0).max()
     return (winner & low_bits).astype(jnp.int32)
 
 

@@ -104,11 +104,11 @@ def _timed(sweep: Sweep, plan: Layout) -> float:
     with simulators.released_after():
         wave.begin()
         wave.skip_warm_up()
-        first, stretch, began = wave.tick, 1, time.perf_counter()
+        first, pace, began = wave.tick, pacing.Pace(), time.perf_counter()
         while not wave.done and time.perf_counter() - began < _TRIAL_SECONDS:
             start, clock = wave.tick, time.perf_counter()
-            wave.advance(stretch)
-            stretch = pacing.next_stretch(stretch, wave.tick - start, time.perf_counter() - clock)
+            wave.advance(pace.ticks)
+            pace.adjust(wave.tick - start, time.perf_counter() - clock)
         seconds = time.perf_counter() - began
     groups = [sweep.groups[index] for index in plan.groups]
     work = sum(len(group.indices) * group.schedule.length for group in groups) * len(

@@ -14,13 +14,13 @@ def override(document: Table, dotted: str, value: Any) -> None:
     is_sweep = len(owner) > 1 and owner[-1].lower() == "sweep"
     owner = [part.lower() for part in owner[:1]] + owner[1 : -1 if is_sweep else None]
     if owner[:1] == ["agents"] and len(owner) > 1:
-        owner[1] = match_name(owner[1], _subtable(document, ["agents"]), "agent")
+        owner[1] = match_name(owner[1], subtable(document, ["agents"]), "agent")
     key = key if owner else key.lower()
     is_length = not owner and key in UNITS
 
     for scope in [document, *_subtables(document, "when")]:
         for name in UNITS if is_length else [key]:
-            _unset(_subtable(scope, owner), name)
+            _unset(subtable(scope, owner), name)
         for agent in _subtables(scope, "agents") if owner == ["defaults"] else []:
             if _unset(agent, key):
                 _set(agent, ["sweep"] * is_sweep, key, value)
@@ -40,7 +40,7 @@ def _set(table: Table, path: list[str], key: str, value: Any) -> None:
 
 def _unset(table: Table, key: str) -> bool:
     """Remove a setting, fixed or swept. Returns whether it was there."""
-    removed = [t.pop(_spelling(t, key), None) for t in (table, _subtable(table, ["sweep"]))]
+    removed = [t.pop(_spelling(t, key), None) for t in (table, subtable(table, ["sweep"]))]
     return any(value is not None for value in removed)
 
 
@@ -52,7 +52,7 @@ def _cut_records(scope: Table, length: Any) -> None:
 
 def _keep_cases(document: Table, names: list[Any]) -> None:
     """Drop the [when] tables of environments that are no longer run."""
-    cases, wanted = _subtable(document, ["when"]), {str(name).casefold() for name in names}
+    cases, wanted = subtable(document, ["when"]), {str(name).casefold() for name in names}
     for name in [name for name in cases if name.casefold() not in wanted]:
         del cases[name]
 
@@ -77,7 +77,7 @@ def _spelling(table: Table, key: str) -> str:
     return key if key in table or not same else same[0]
 
 
-def _subtable(table: Any, path: list[str]) -> Table:
+def subtable(table: Any, path: list[str]) -> Table:
     for part in path:
         table = table.get(_spelling(table, part))
         if not isinstance(table, dict):
@@ -86,4 +86,4 @@ def _subtable(table: Any, path: list[str]) -> Table:
 
 
 def _subtables(table: Table, key: str) -> list[Table]:
-    return [value for value in _subtable(table, [key]).values() if isinstance(value, dict)]
+    return [value for value in subtable(table, [key]).values() if isinstance(value, dict)]

@@ -1,5 +1,6 @@
 """Wall-clock matters of a running sweep: the length of a stretch, chores, and signals."""
 
+import math
 import signal
 import threading
 import time
@@ -8,6 +9,8 @@ from contextlib import contextmanager
 from types import FrameType
 
 STRETCH_SECONDS = 1.0  # between chances to show progress and to answer a signal
+_LONGEST_SECONDS = 15.0  # of training in one call, whatever its fixed cost
+_TRAINING_PER_FIXED_COST = 9
 _GROWTH = 8
 _CHORE_SHARE = 0.02
 
@@ -20,10 +23,22 @@ class Interrupted(KeyboardInterrupt):
         self.signal = number
 
 
-def next_stretch(asked: int, done: int, seconds: float) -> int:
-    """The ticks to ask for next, after `done` of those `asked` took `seconds`."""
-    fitting = int(done * STRETCH_SECONDS / max(seconds, 1e-9))
-    return max(1, min(fitting, max(asked, _GROWTH * done)))
+class Pace:
+    """How many ticks to ask of a program, so that a call takes about `STRETCH_SECONDS`.
+
+    A call may have a fixed cost that no shorter stretch would lower. The shortest call so far
+    bounds that cost, and calls are made long enough for it to be a small share of them.
+    """
+
+    def __init__(self) -> None:
+        self.ticks, self._shortest = 1, math.inf
+
+    def adjust(self, done: int, seconds: float) -> None:
+        """After a call that took `seconds` for `done` ticks, which may be fewer than were asked."""
+        self._shortest = min(self._shortest, seconds)
+        training = min(_TRAINING_PER_FIXED_COST * self._shortest, _LONGEST_SECONDS)
+        fitting = int(done * max(self._shortest + training, STRETCH_SECONDS) / max(seconds, 1e-9))
+        self.ticks = max(1, min(fitting, max(self.ticks, _GROWTH * done)))
 
 
 class Chore:

@@ -14,7 +14,10 @@ from jaxrl_bias.engine import layout, machine
 from jaxrl_bias.engine.grid import Grid
 from jaxrl_bias.engine.groups import Group, bytes_of
 from jaxrl_bias.engine.layout import Demand, Shape
+from jaxrl_bias.envs.finite import Solved
+from jaxrl_bias.results import moments
 from jaxrl_bias.results.seeds import Seeds
+from jaxrl_bias.training import regret
 from jaxrl_bias.training.task import Task
 
 LEGS_PER_CALL = 128  # records that one call of the program may cross
@@ -79,13 +82,14 @@ def demand_of(group: Group, remaining: Sequence[Seeds]) -> Demand:
         run_bytes = state + busy + _simulator_bytes(task)
     else:
         busy, (low, high) = state, _CPU_TABULAR_RUNS
-        run_bytes = 3 * state  # measuring takes a table or two more
+        run_bytes = 2 * state  # measuring takes as much again
+    run_bytes += _measuring_bytes(group)
     most = min(max(_CPU_CACHE_BYTES // busy, low), high)
     return Demand(
         seeds=[len(remaining[index]) for index in group.indices],
         run_bytes=run_bytes + curves,
         block_bytes=bytes_of(group.tasks) // len(group.indices)
-        + 40 * legs_per_call(group) * group.columns,
+        + 2 * 4 * moments.ROWS * legs_per_call(group) * group.columns,
         most_runs=most if machine.on_cpu() else _ACCELERATOR_RUNS,
     )
 
@@ -154,7 +158,17 @@ def _update_bytes(group: Group) -> int:
 
 def _simulator_bytes(task: Task) -> int:
     """Host simulators, for training and evaluation, compete for memory only with CPU devices."""
-    return (1 + 2 * task.evaluation.episodes) * task.env.host_bytes * machine.on_cpu()
+    rollouts, _ = task.evaluation.rollouts(task.env)
+    return (1 + task.evaluation.episodes + rollouts) * task.env.host_bytes * machine.on_cpu()
+
+
+def _measuring_bytes(group: Group) -> int:
+    """For `regret`, or for the states that an evaluation keeps to play on from."""
+    task = group.first.task
+    if isinstance(task.env, Solved):
+        return regret.working_bytes(task.env)
+    pairs = math.prod(task.evaluation.rollouts(task.env))
+    return 2 * pairs * bytes_of(group.run.episode) * task.env.is_pure
 
 
 def _fewest_devices() -> int:

@@ -41,9 +41,9 @@ class Lanes(NamedTuple):
 class Report(NamedTuple):
     """What one call found, for each block."""
 
-    moments: Any  # [blocks, 5, legs, columns]
+    moments: Any  # [blocks, moments.ROWS, legs, columns]
     curves: Any  # [blocks, width, legs, scalars]
-    table: Any  # [blocks, 5, states, actions], or None
+    table: Any  # [blocks, moments.ROWS, states, actions], or None
 
 
 class Program:
@@ -67,8 +67,14 @@ class Program:
             return list(map(of_group, self.groups, *arguments))
 
         of_all.__name__ = name
+        # The inner jit keeps a task's constant arrays to itself. They would otherwise become inputs
+        # of the shard_map, and an empty array among those crashes the compiler of jax 0.11.
         sharded = jax.shard_map(
-            of_all, mesh=self.mesh, in_specs=(_SHARED, *specs), out_specs=_SPLIT, check_vma=False
+            jax.jit(of_all),
+            mesh=self.mesh,
+            in_specs=(_SHARED, *specs),
+            out_specs=_SPLIT,
+            check_vma=False,
         )
         return jax.jit(
             sharded,
@@ -116,7 +122,7 @@ def _advance(group: Group, tasks: Task, lanes: Lanes, runs: Run, legs: Array) ->
         return runs, sums.at[i].set(reduce(packed)), curves.at[i].set(packed[..., :scalars])
 
     blocks, width = counted.shape
-    sums = jnp.zeros((len(legs), blocks, 5, group.columns))
+    sums = jnp.zeros((len(legs), blocks, moments.ROWS, group.columns))
     curves = jnp.zeros((len(legs), blocks, width, scalars))
     count = jnp.where(counted.any(), jnp.count_nonzero(legs[:, 0]), 0)  # an idle device skips
     runs, sums, curves = jax.lax.fori_loop(0, count, leg, (runs, sums, curves))

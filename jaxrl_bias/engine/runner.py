@@ -59,13 +59,15 @@ class Runner:
                 log.info("Compiling")
                 first.compile()
                 with pacing.deferred_signals() as signals:
-                    stretch = 1
+                    pace = pacing.Pace()
                     for wave in itertools.chain([first], waves):
                         with simulators.released_after():
-                            stretch = self._train(wave, stretch, layouts, signals)
+                            self._train(wave, pace, layouts, signals)
 
-    def _train(self, wave: Wave, stretch: int, layouts: list[Layout], signals: list[int]) -> int:
-        """Run one wave to its end. Returns the length of stretch that suits this program."""
+    def _train(
+        self, wave: Wave, pace: pacing.Pace, layouts: list[Layout], signals: list[int]
+    ) -> None:
+        """Run one wave to its end."""
         work, clock = wave.work, time.perf_counter()
         if self.checkpoint.restore(wave):
             log.info("Resuming from the checkpoint")
@@ -74,22 +76,22 @@ class Runner:
             wave.begin()
         while not wave.done:
             start = wave.tick
-            stretch = 1 if start in wave.dearer_at() else stretch
+            if start in wave.dearer_at():
+                pace.ticks = 1
             began = time.perf_counter()
-            wave.advance(stretch)
-            stretch = pacing.next_stretch(stretch, wave.tick - start, time.perf_counter() - began)
+            wave.advance(pace.ticks)
+            pace.adjust(wave.tick - start, time.perf_counter() - began)
             if wave.done:
                 self._finish(wave)
             self.done += work * (wave.tick - start) / wave.ticks
             self._announce(wave, start)
 
-            stretch = int(machine.gather(stretch)[0])  # hosts keep in step by the leader's clock
+            pace.ticks = int(machine.gather(pace.ticks)[0])  # hosts keep to the leader's pace
             self._do_chores(wave, layouts, signals)
             now = time.perf_counter()
             self.seconds, clock = self.seconds + now - clock, now
             if self.progress:
                 self.progress(Progress(self.done, self.total, self.sweep.unit, self.seconds))
-        return stretch
 
     def _do_chores(self, wave: Wave, layouts: list[Layout], signals: list[int]) -> None:
         """Save and publish when the leader says that it is time, and stop on any host's signal."""

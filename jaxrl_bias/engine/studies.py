@@ -159,12 +159,12 @@ def _train(
     given = case.problem, case.rule
     # Placed as `_advance` returns them, or it would compile twice.
     fits = jax.device_put(_start(*given, keys), keys.sharding)
-    records, step, stretch = [], 0, 1
+    records, step, pace = [], 0, pacing.Pace()
     for stop in times:
         while step < stop:
-            steps, began = min(stretch, stop - step), time.perf_counter()
+            steps, began = min(pace.ticks, stop - step), time.perf_counter()
             fits = jax.block_until_ready(_advance(*given, fits, steps))
-            stretch = pacing.next_stretch(stretch, steps, time.perf_counter() - began)
+            pace.adjust(steps, time.perf_counter() - began)
             step += steps
             report(runs * case.rule.members * steps)
         records.append(jax.device_get(_measure(*given, fits)))

@@ -150,10 +150,10 @@ def _truth(configuration: Configuration, group: Group) -> dict[str, np.ndarray]:
     env = configuration.task.env
     if not isinstance(env, Solved):
         return {}
-    q, v, reachable = (np.asarray(x) for x in (env.truth.q, env.truth.v, env.truth.reachable))
-    truth = {"v_star": np.asarray(env.tables.start, np.float64) @ v}
+    start, v = np.asarray(env.tables.start, np.float64), np.asarray(env.truth.v)
+    truth = {"v_star": start @ v, "several_starts": np.float64(np.count_nonzero(start) > 1)}
     if group.shows_table:
-        truth["q_star"] = np.where(np.asarray(env.tables.legal) & reachable[:, None], q, np.nan)
+        truth["q_star"] = np.where(env.scored_pairs(), env.truth.q, np.nan)
     return truth
 
 

@@ -14,10 +14,13 @@ import xarray as xr
 
 from jaxrl_bias.core.errors import located, match_name, require
 from jaxrl_bias.engine.experiment import Experiment
+from jaxrl_bias.engine.overrides import subtable
 from jaxrl_bias.engine.tables import Table
 from jaxrl_bias.results.dataset import swept_names
 from jaxrl_bias.results.export import Tabulated, listing, number_text
-from jaxrl_bias.results.naming import config_labels, value_text
+from jaxrl_bias.results.final import runs_begun
+from jaxrl_bias.results.migration import legacy_note
+from jaxrl_bias.results.naming import config_labels, setting_title, value_text
 from jaxrl_bias.results.scores import (
     Source,
     agent_results,
@@ -28,8 +31,10 @@ from jaxrl_bias.results.scores import (
     mean_scores,
     merit,
     seed_scores,
+    window_records,
 )
 from jaxrl_bias.results.seeds import Seeds
+from jaxrl_bias.results.sizes import ranked_by
 from jaxrl_bias.rules import RULES
 
 _COLUMNS = ["env", "agent", "settings", "score", "diverged", "tried", "edges"]
@@ -108,17 +113,22 @@ def _candidates(dataset: xr.Dataset, metric: str, window: str) -> pd.DataFrame:
     [when] cannot tell one environment's tasks apart, so they must share a winner.
     """
     axes = {name: dataset[name].values.tolist() for name in swept_names(dataset, "agent")}
+    scores, scored = _scores(dataset, metric, window)
     configs = pd.DataFrame({
         "env": dataset["env"].values,
         "agent": dataset["agent"].values,
         "label": config_labels(dataset),
         "config": range(dataset.sizes["config"]),
-        "score": _scores(dataset, metric, window),
+        "score": scores,
+        "scored": scored,
+        "runs": runs_begun(dataset),
         "diverged": mean_scores(dataset, "diverged", "end"),
     })  # fmt: skip
     candidates = configs.groupby(["env", "agent", "label"], sort=False, as_index=False).agg(
         config=("config", "first"),
         score=("score", lambda scores: scores.mean(skipna=False)),
+        scored=("scored", "sum"),
+        runs=("runs", "sum"),
         diverged=("diverged", "mean"),
     )
     candidates["settings"] = [
@@ -132,14 +142,18 @@ def _candidates(dataset: xr.Dataset, metric: str, window: str) -> pd.DataFrame:
     return candidates
 
 
-def _scores(dataset: xr.Dataset, metric: str, window: str) -> np.ndarray:
-    """[config]: what `compare` would rank by, but over all seeds where their statistics allow."""
+def _scores(dataset: xr.Dataset, metric: str, window: str) -> tuple[np.ndarray, np.ndarray]:
+    """[config]: what `compare` would rank by, and how many runs that covers.
+
+    Where some runs' curves were not kept, it comes from the statistics of all seeds.
+    """
+    dataset, metric = ranked_by(dataset, metric)
     runs = seed_scores(dataset, metric, window)
-    by_size = direction(metric) == "nearer zero"
-    if not by_size and any(len(own.seeds) < own.finished for own in runs):
-        return mean_scores(dataset, metric, window)
-    values = pd.DataFrame(np.stack([own.values for own in runs]))
-    return (values.abs() if by_size else values).mean(axis=1).to_numpy()
+    if any(len(own.seeds) < own.finished for own in runs):
+        counts = dataset[f"{metric}_count"].values * window_records(dataset, window)
+        return mean_scores(dataset, metric, window), counts.max(1)
+    values = pd.DataFrame([own.values for own in runs])
+    return values.mean(axis=1).to_numpy(), values.count(axis=1).to_numpy()
 
 
 def _as_written(coordinate: float | str) -> Any:
@@ -187,9 +201,12 @@ def _warnings(
         yield f"Runs diverged in {diverged}. A setting that diverged less wins, whatever its score."
     if unscored := names(candidates[candidates["score"].isna()]):
         yield f"Passed over for lack of a score: {unscored}."
-    kept, used = dataset.sizes["seed"], len(Seeds.parse(dataset.attrs["seeds"]))
-    if direction(metric) == "nearer zero" and kept < used:
-        yield f"Only {kept:,} of {used:,} seeds are used: sizes need each run's own curve."
+    partial = candidates[candidates["scored"].between(0, candidates["runs"], inclusive="neither")]
+    counts = (f"{r.label} on {r.env} ({r.scored:,} of {r.runs:,})" for r in partial.itertuples())
+    if fewer := listing(counts):
+        yield f"Scored over only the runs that have a {metric}, and did not diverge: {fewer}."
+    if note := legacy_note(dataset):
+        yield note
 
 
 def _fresh_seeds(used: Seeds, wanted: int | str | range | None) -> Seeds:
@@ -212,8 +229,8 @@ def _confirmation(dataset: xr.Dataset, winners: pd.DataFrame, seeds: Seeds) -> E
     if "code_folder" in document:  # stored relative to the results
         document["code_folder"] = str((folder / document["code_folder"]).resolve())
 
-    has_losing_rules = {"rule", "type"} & {*swept_names(dataset, "agent")}
-    taken = _defaults_taken(dataset, winners) if has_losing_rules else None
+    _keep_selected(document, dataset, winners)
+    taken = _defaults_taken(dataset, winners)
     for scope in (document, *document.get("when", {}).values()):
         _drop_sweeps(scope, taken)
     changes: Table = {"seeds": str(seeds)}
@@ -225,6 +242,39 @@ def _confirmation(dataset: xr.Dataset, winners: pd.DataFrame, seeds: Seeds) -> E
     return tuning.override(changes)
 
 
+def _keep_selected(document: Table, dataset: xr.Dataset, winners: pd.DataFrame) -> None:
+    """Take out the agents, environments and swept values that a selection has left out."""
+    require(
+        len(winners) == winners["env"].nunique() * winners["agent"].nunique(),
+        "an experiment runs every agent in every environment; select the same agents in each",
+    )
+    kept = {"name": winners["env"].tolist()} | {
+        setting_title(name): list(map(_as_written, dataset[name].values.tolist()))
+        for name in swept_names(dataset, "env")
+    }
+    _keep_keys(subtable(document, ["when"]), kept["name"])
+    for scope in (document, *document.get("when", {}).values()):
+        _keep_keys(subtable(scope, ["agents"]), winners["agent"].tolist())
+        axes = subtable(scope, ["env", "sweep"])
+        for key, values in axes.items():
+            wanted = next((own for name, own in kept.items() if _is_same(name, key)), [])
+            axes[key] = [v for v in values if any(_is_same(v, w) for w in wanted)] or values
+
+
+def _keep_keys(table: Table, wanted: list[str]) -> None:
+    exact = [name for name in wanted if name in table]  # two labels may differ only in case
+    for key in list(table):
+        if key not in exact and not any(_is_same(key, n) for n in wanted if n not in exact):
+            del table[key]
+
+
+def _is_same(written: Any, stored: Any) -> bool:
+    """Names are case-insensitive, and arrays are stored in float32."""
+    if isinstance(written, str) or isinstance(stored, str):
+        return str(written).casefold() == str(stored).casefold()
+    return np.array_equal(np.float32(written), np.float32(stored))
+
+
 def _defaults_taken(dataset: xr.Dataset, winners: pd.DataFrame) -> set[str]:
     """The settings that some winner would take from [defaults]."""
     taken: set[str] = set()
@@ -234,12 +284,11 @@ def _defaults_taken(dataset: xr.Dataset, winners: pd.DataFrame) -> set[str]:
     return taken
 
 
-def _drop_sweeps(scope: Table, taken: set[str] | None) -> None:
+def _drop_sweeps(scope: Table, taken: set[str]) -> None:
     """Also drop the defaults that are not `taken`, since one that nobody takes is refused."""
-    sections = {key.casefold(): value for key, value in scope.items()}
-    defaults = sections.get("defaults", {})
-    for table in (defaults, *sections.get("agents", {}).values()):
+    defaults = subtable(scope, ["defaults"])
+    for table in (defaults, *subtable(scope, ["agents"]).values()):
         for key in list(table):
-            is_idle = table is defaults and taken is not None and key.casefold() not in taken
+            is_idle = table is defaults and key.casefold() not in taken
             if is_idle or key.casefold() == "sweep":
                 del table[key]

@@ -14,7 +14,7 @@ from jaxrl_bias.engine.groups import Group
 from jaxrl_bias.engine.layout import Block, Shape
 from jaxrl_bias.engine.planning import legs_per_call
 from jaxrl_bias.engine.program import Lanes, Program, Report
-from jaxrl_bias.results.moments import Moments
+from jaxrl_bias.results.moments import ROWS, Moments
 from jaxrl_bias.results.result import Result
 from jaxrl_bias.results.seeds import Seeds
 from jaxrl_bias.training.loop import Run
@@ -35,7 +35,7 @@ class Part:
         self.kept = [len(block.seeds & kept) for block in blocks]
         self.is_kept = np.arange(shape.width) < np.array(self.kept, int)[:, None]
         records = len(group.schedule.times)
-        self.sums = np.zeros((len(blocks), 5, records, group.columns), np.float32)
+        self.sums = np.zeros((len(blocks), ROWS, records, group.columns), np.float32)
         self.curves = np.full((sum(self.kept), records, len(group.scalars)), np.nan, np.float32)
         self.table: np.ndarray | None = None
 

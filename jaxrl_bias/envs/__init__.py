@@ -2,8 +2,9 @@
 
 from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.envs.classic import Chain, GridWorld, MetaChain, Roulette
-from jaxrl_bias.envs.finite import Finite, FiniteMDP, make_tables
+from jaxrl_bias.envs.finite import Finite, FiniteMDP
 from jaxrl_bias.envs.registry import ENVIRONMENTS, make
+from jaxrl_bias.envs.tables import make_tables
 
 __all__ = [
     "ENVIRONMENTS",

@@ -7,8 +7,8 @@ import numpy as np
 from msgspec import Meta
 
 from jaxrl_bias.core.settings import Fraction, NonNegative, Scalar, Size
-from jaxrl_bias.envs.finite import Finite, few_starts, make_tables
-from jaxrl_bias.envs.solver import Tables
+from jaxrl_bias.envs.finite import Finite, few_starts
+from jaxrl_bias.envs.tables import Tables, make_tables
 
 # (how many such bets, pockets covered, net win)
 _BETS = [

@@ -1,5 +1,9 @@
 """Finite MDPs: tasks given by tables, and so scored against their exact Q*."""
 
+import functools
+import logging
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,12 +12,25 @@ from jax import Array
 from jaxrl_bias.core import randomness
 from jaxrl_bias.core.control import in_float32
 from jaxrl_bias.core.errors import UserError, require
-from jaxrl_bias.core.validation import eagerly, is_concrete
+from jaxrl_bias.core.settings import Scalar
+from jaxrl_bias.core.validation import eagerly, is_concrete, validated
 from jaxrl_bias.envs.base import Environment, Outcome, Spaces
-from jaxrl_bias.envs.solver import MAX_SWEEPS, Tables, Truth, solve
+from jaxrl_bias.envs.solver import Truth, solve
+from jaxrl_bias.envs.tables import Tables, check_tables, make_tables
+
+log = logging.getLogger("jaxrl_bias")
 
 MAX_OUTCOMES = 2**24  # states x actions x outcomes
 MAX_SHOWN_STARTS = 16
+
+
+class Solution(NamedTuple):
+    """What the host works out from the tables, in float64."""
+
+    probability: Any  # summing to one
+    start: Any  # likewise
+    cumulative: tuple[Any, Any]  # of those two
+    truth: Truth
 
 
 class Finite(Environment):
@@ -28,21 +45,24 @@ class Finite(Environment):
 
     @property
     def spaces(self) -> Spaces:
-        states, actions = _solved.eval_shape(self)[0].legal.shape
+        states, actions = _tables.eval_shape(self).legal.shape
         return Spaces("index", (states,), actions)
 
     def prepare(self) -> "Solved":
         with eagerly(self):
-            tables, cumulative, truth = _solved(self)
+            tables, solution = self._solved if is_concrete(self) else self._solved_when_run()
+            solution = jax.tree.map(jnp.asarray, solution)
+        truth = solution.truth
         # Where it is known which states are never bootstrapped from, measuring skips them.
         known = is_concrete(truth) and np.asarray(truth.successor).any()
         return Solved(
             discount=self.discount,
+            one_minus_discount=1 - self.discount,
             time_limit=self.time_limit,
             reward_noise=self.reward_noise,
             shown_starts=self.start_states(),
-            tables=tables,
-            cumulative=cumulative,
+            tables=tables._replace(probability=solution.probability, start=solution.start),
+            cumulative=solution.cumulative,
             truth=truth,
             successors=np.flatnonzero(
                 np.asarray(truth.successor) if known else np.ones(len(truth.v))
@@ -52,27 +72,31 @@ class Finite(Environment):
     @in_float32()
     def q_star(self) -> Array:
         """Q* [states, actions]; NaN at illegal actions and in states never acted in."""
-        solved = self.prepare()
+        solved = validated(self).prepare()
         return jnp.where(solved.scored_pairs(), solved.truth.q, jnp.nan)
 
     def check(self) -> None:
-        size = _solved.eval_shape(self)[0].probability.size
-        require(
-            size <= MAX_OUTCOMES,
-            f"the MDP has {size:,} (state, action, outcome) entries; the limit is {MAX_OUTCOMES:,}",
-        )
-        tables, _, truth = jax.device_get(_solved(self))
-        _check_tables(tables)
-        require(
-            truth.converged,
-            f"with discount {self.discount:g} the task has no finite value (value iteration did "
-            f"not settle in {MAX_SWEEPS:,} sweeps); lower the discount",
-        )
+        _ = self._solved
+
+    @functools.cached_property
+    def _solved(self) -> tuple[Tables, Solution]:
+        _require_size(_tables.eval_shape(self))
+        tables = _tables(self)
+        return tables, _solution(jax.device_get(tables), self.discount)
+
+    def _solved_when_run(self) -> tuple[Tables, Solution]:
+        """With traced settings, as under a user's vmap, the compiled program calls the solver."""
+        _require_size(_tables.eval_shape(self))
+        tables = _tables(self)
+        shapes = jax.eval_shape(_no_solution, tables)
+        given = jax.lax.stop_gradient((tables, self.discount))
+        return tables, jax.pure_callback(_solution_or_nan, shapes, *given, vmap_method="sequential")
 
 
 class Solved(Environment):
     """A finite MDP ready to run. State and observation are both the state's number."""
 
+    one_minus_discount: float  # which float32 holds far more precisely than a discount near 1
     shown_starts: tuple[int, ...]
     tables: Tables
     cumulative: tuple[Array, Array]  # of the outcomes' probabilities, and of the start states'
@@ -137,13 +161,6 @@ class FiniteMDP(Finite):
     def start_states(self) -> tuple[int, ...]:
         return few_starts(self.start) if self.start is not None and is_concrete(self.start) else ()
 
-    def check(self) -> None:
-        if self.next_state is not None:
-            require(
-                (np.asarray(self.next_state) % 1 == 0).all(), "next_state must be whole numbers"
-            )
-        super().check()
-
 
 def few_starts(start: Array | np.ndarray) -> tuple[int, ...]:
     """The states of a start distribution, if there are several and few enough to show."""
@@ -151,67 +168,45 @@ def few_starts(start: Array | np.ndarray) -> tuple[int, ...]:
     return tuple(states) if 1 < len(states) <= MAX_SHOWN_STARTS else ()
 
 
-def make_tables(
-    *,
-    next_state: object,
-    reward: object,
-    probability: object = 1.0,
-    reward_std: object = 0.0,
-    terminated: object = False,
-    legal: object = True,
-    start: object = None,
-) -> Tables:
-    """`Tables` from arrays that broadcast from the left. Episodes start in state 0 by default."""
-    if next_state is None:
-        next_state = jnp.arange(len(jnp.asarray(probability)))[None, None]
-    given = {
-        "probability": jnp.asarray(probability, jnp.float32),
-        "next_state": jnp.asarray(next_state).astype(jnp.int32),
-        "reward": jnp.asarray(reward, jnp.float32),
-        "reward_std": jnp.asarray(reward_std, jnp.float32),
-        "terminated": jnp.asarray(terminated).astype(bool),
-        "legal": jnp.asarray(legal).astype(bool),
-    }
-    try:
-        *outcomes, mask = jnp.broadcast_arrays(
-            *(x.reshape(x.shape + (1,) * (3 - x.ndim)) for x in given.values())
-        )
-        states, _, _ = mask.shape
-    except (TypeError, ValueError):
-        shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in given.items() if x.ndim)
-        raise UserError(f"shapes do not fit [states, actions, outcomes]: {shapes}") from None
-    first = jnp.eye(1, states)[0] if start is None else jnp.asarray(start, jnp.float32)
-    require(first.shape == (states,), f"start needs a probability for each of the {states} states")
-    return Tables._make([*outcomes, mask[..., 0], first])
+def forget_traces() -> None:
+    """Read `tables` afresh: what a subclass's code refers to may have changed."""
+    _tables.clear_cache()  # type: ignore[attr-defined]
 
 
 @jax.jit
-def _solved(env: Finite) -> tuple[Tables, tuple[Array, Array], Truth]:
-    tables = env.tables()
-    outcomes, starts = jnp.cumsum(tables.probability, -1), jnp.cumsum(tables.start)
-    cumulative = outcomes / jnp.maximum(outcomes[..., -1:], 1e-30), starts / starts[-1]
-    return tables, cumulative, solve(tables, env.discount)
+def _tables(env: Finite) -> Tables:
+    return env.tables()
 
 
-def _check_tables(tables: Tables) -> None:
-    def nowhere(wrong: np.ndarray, message: str) -> None:
-        if wrong.any():
-            place = zip(("state", "action"), np.argwhere(wrong)[0], strict=False)
-            raise UserError(f"{message}, at " + ", ".join(f"{axis} {i}" for axis, i in place))
-
-    probability, next_state, _, std, terminated, legal, start = map(np.asarray, tables)
-    used = legal[..., None] & (probability != 0)
-    nowhere(used & (probability < 0), "a probability is negative")
-    nowhere(legal & (abs(probability.sum(2) - 1) > 1e-4), "probabilities do not sum to one")
-    nowhere(used & (std < 0), "reward_std is negative")
-    outside = (next_state < 0) | (next_state >= len(start))
-    nowhere(used & outside, f"next_state is outside 0..{len(start) - 1}")
-    require((start >= 0).all() and abs(start.sum() - 1) < 1e-4, "start does not sum to one")
-    entered = start > 0
-    entered[next_state[used & ~terminated]] = True
-    nowhere(entered & ~legal.any(1), "no action is legal")
+def _require_size(tables: Tables) -> None:
+    size = tables.probability.size
+    require(
+        size <= MAX_OUTCOMES,
+        f"the MDP has {size:,} (state, action, outcome) entries; the limit is {MAX_OUTCOMES:,}",
+    )
 
 
-def forget_traces() -> None:
-    """Read `tables` afresh: what a subclass's code refers to may have changed."""
-    _solved.clear_cache()  # type: ignore[attr-defined]
+def _solution(tables: Tables, discount: Scalar) -> Solution:
+    check_tables(tables)
+    chances = np.where(tables.legal[..., None], tables.probability, 1), np.asarray(tables.start)
+    probability, start = (x / x.sum(-1, np.float64, keepdims=True) for x in chances)
+    cumulative = probability.cumsum(-1), start.cumsum()
+    probability, start, cumulative = jax.tree.map(np.float32, (probability, start, cumulative))
+    return Solution(probability, start, cumulative, solve(tables, float(discount)))
+
+
+def _solution_or_nan(tables: Tables, discount: Scalar) -> Solution:
+    """A running program cannot raise an error for one of its lanes, so that lane gets NaN."""
+    tables = jax.tree.map(np.asarray, tables)
+    try:
+        return _solution(tables, discount)
+    except UserError as error:
+        log.warning("A traced task has no Q*, so its figures are NaN: %s", error)
+        return _no_solution(tables)
+
+
+def _no_solution(tables: Tables) -> Solution:
+    pairs, states = tables.legal.shape, tables.start.shape
+    q, v = (np.full(shape, np.nan, np.float32) for shape in (pairs, states))
+    truth = Truth(q, v, q, np.zeros(pairs, bool), np.ones(states, bool), np.ones(states, bool))
+    return Solution(tables.probability, tables.start, (tables.probability, tables.start), truth)

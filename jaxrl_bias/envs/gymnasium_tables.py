@@ -10,9 +10,9 @@ from gymnasium.envs.registration import load_env_creator
 
 from jaxrl_bias.core.errors import UserError, match_name, require
 from jaxrl_bias.envs.base import Environment
-from jaxrl_bias.envs.finite import Finite, few_starts, make_tables
+from jaxrl_bias.envs.finite import Finite, few_starts
 from jaxrl_bias.envs.settings_class import given_options, with_options
-from jaxrl_bias.envs.solver import Tables
+from jaxrl_bias.envs.tables import Tables, make_tables
 
 _NOT_IN_THE_TABLE = ("fickle_passenger", "fickle_probability")  # Taxi applies them in `step`
 

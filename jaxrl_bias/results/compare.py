@@ -2,10 +2,8 @@
 
 import json
 import math
-import os
-import tomllib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -15,10 +13,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jaxrl_bias.core.errors import UserError, located, match_name, require
+from jaxrl_bias.core.errors import UserError, match_name, require
 from jaxrl_bias.results import inference
 from jaxrl_bias.results.export import Tabulated, interval_text, listing, number_text
+from jaxrl_bias.results.migration import legacy_note
 from jaxrl_bias.results.naming import config_labels, panel_labels
+from jaxrl_bias.results.reference import Reference, reference_merits
 from jaxrl_bias.results.scores import (
     Scores,
     Source,
@@ -27,11 +27,8 @@ from jaxrl_bias.results.scores import (
     choose_window,
     describe_score,
     direction,
-    merit,
     seed_scores,
 )
-
-Reference = Mapping[str, Sequence[float]] | str | os.PathLike[str]
 
 UNCLEAR = "no clear difference"
 UNTESTED = "too few shared seeds"
@@ -85,11 +82,14 @@ class Comparison(Tabulated):
         cells = {"agent": row.agent, "mean": number_text(row.mean)}
         if direction(self.metric) == "nearer zero":
             cells["mean size"] = number_text(row.mean_size)
-        cells["seeds"] = f"{row.seeds if pd.isna(row.pairs) else row.pairs:,.0f}"
+        used = row.seeds if pd.isna(row.pairs) else row.pairs
+        cells["seeds"] = f"{used:,.0f}" + (f" of {row.runs:,}" if used < row.runs else "")
         cells["diverged"] = f"{row.diverged:,} of {row.runs:,}"
         cells |= self._verdict_cells(row)
         if row.diverged_pairs > 0:
             cells["verdict"] += " where neither diverged"
+        if row.infinite_pairs > 0:
+            cells["verdict"] += " where both are finite"
         if row.verdict == UNCLEAR and math.isfinite(row.seeds_needed):
             cells["verdict"] += f"; about {row.seeds_needed:,.0f} seeds would tell"
         return cells
@@ -130,9 +130,11 @@ def compare(
     tasks = _baseline_first(entries, baseline)
     differences = _differences(tasks, metric, 1 - confidence)
     notes = [*_method_notes(differences, metric, confidence), *_data_notes(entries, tasks, metric)]
+    notes += filter(None, dict.fromkeys(map(legacy_note, datasets)))
     aggregate = None
     if reference is not None:
-        aggregate, more = _aggregate(tasks, _read_reference(reference), metric, 1 - confidence)
+        ends = reference_merits(reference, {task[0].task: task[0].env for task in tasks}, metric)
+        aggregate, more = _aggregate(tasks, ends, metric, 1 - confidence)
         notes += more
     scores = pd.DataFrame(_score_row(entry) for task in tasks for entry in task)
     return Comparison(metric, window, confidence, scores, differences, aggregate, tuple(notes))
@@ -190,24 +192,27 @@ def _baseline_first(entries: Sequence[Entry], baseline: str | None) -> list[list
 
 
 def _score_row(entry: Entry) -> dict[str, Any]:
-    values = entry.scores.values[~np.isnan(entry.scores.values)]
+    scored = ~np.isnan(entry.scores.values)
+    values, merits = entry.scores.values[scored], entry.scores.merits[scored]
+    with np.errstate(invalid="ignore"):  # infinite scores of both signs have no mean
+        mean, size = (x.mean() if len(x) else math.nan for x in (values, np.abs(merits)))
     return {
         "task": entry.task,
         "agent": entry.label,
-        "mean": values.mean() if len(values) else math.nan,
-        "mean_size": np.abs(values).mean() if len(values) else math.nan,
+        "mean": mean,
+        "mean_size": size,
         "seeds": len(values),
         "runs": entry.scores.finished,
         "diverged": entry.scores.diverged_in_all,
     }
 
 
-def _on_shared_seeds(entries: Sequence[Entry], metric: str) -> tuple[np.ndarray, np.ndarray]:
+def _on_shared_seeds(entries: Sequence[Entry]) -> tuple[np.ndarray, np.ndarray]:
     """Merits [entries, seeds], and which runs lack one because they diverged."""
     scores = [entry.scores for entry in entries]
     shared = reduce(lambda a, b: np.intersect1d(a, b, True), (own.seeds for own in scores))
     runs = [(own, np.searchsorted(own.seeds, shared)) for own in scores]
-    merits = merit(metric, [own.values[rows] for own, rows in runs])
+    merits = np.array([own.merits[rows] for own, rows in runs])
     return merits, np.isnan(merits) & [own.diverged[rows] for own, rows in runs]
 
 
@@ -215,17 +220,18 @@ def _differences(tasks: Sequence[list[Entry]], metric: str, risk: float) -> pd.D
     pairs = [(baseline, rival) for baseline, *rivals in tasks for rival in rivals]
     rows, gains = [], {}
     for index, (baseline, rival) in enumerate(pairs):
-        merits, diverged = _on_shared_seeds((baseline, rival), metric)
-        scored = ~np.isnan(merits).any(0)
+        merits, diverged = _on_shared_seeds((baseline, rival))
+        scored = np.isfinite(merits).all(0)
         row = {
             "task": rival.task,
             "agent": rival.label,
             "baseline": baseline.label,
             "pairs": scored.sum(),
             "diverged_pairs": diverged.any(0).sum(),
+            "infinite_pairs": np.isinf(merits).any(0).sum(),
         }
         if scored.sum() > 1:
-            gains[index] = inference.mean_estimate((merits[1] - merits[0])[scored])
+            gains[index] = inference.mean_estimate(merits[1, scored] - merits[0, scored])
             theirs, ours = (runs[~np.isnan(runs)] for runs in np.where(diverged, -np.inf, merits))
             row["improvement"] = inference.probability_of_improvement(ours, theirs)
         rows.append(row)
@@ -262,38 +268,15 @@ def _why_untested(baseline: Entry, rival: Entry, metric: str) -> str:
         if len(scores.seeds) < 2:
             return f"{entry} kept the curves of fewer than 2 seeds; raise curves_megabytes"
         if np.isfinite(scores.values).sum() < 2:
-            cause = "diverged" if scores.diverged.any() else f"have no {metric} in the window"
+            cause = (
+                "diverged" if scores.diverged.any() else f"have no finite {metric} in the window"
+            )
             return f"the runs of {entry} {cause}"
     return f"{baseline.label} and {rival} have fewer than 2 shared seeds; run them on the same ones"
 
 
-def _read_reference(reference: Reference) -> Mapping[str, Any]:
-    if isinstance(reference, Mapping):
-        return reference
-    try:
-        return tomllib.loads(Path(reference).expanduser().read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise UserError(f"{reference}: cannot be read as TOML: {error}") from None
-
-
-def _reference_merits(reference: Mapping[str, Any], entry: Entry, metric: str) -> np.ndarray:
-    """The merits that count as 0 and 1 in the entry's task. An environment covers its tasks."""
-    with located("reference"):
-        name = entry.env if entry.env in reference and entry.task not in reference else entry.task
-        given = reference[match_name(name, reference, "task")]
-        try:
-            worst, best = ends = np.sort(merit(metric, np.array(given, float)))
-        except (TypeError, ValueError):
-            raise UserError(f"{name}: expected [low, high], got {given!r}") from None
-        require(
-            ends.ndim == 1 and np.isfinite(ends).all() and worst < best,
-            f"{name}: expected two finite scores, one better than the other, got {given!r}",
-        )
-    return ends
-
-
 def _aggregate(
-    tasks: Sequence[list[Entry]], reference: Mapping[str, Any], metric: str, risk: float
+    tasks: Sequence[list[Entry]], ends: Mapping[str, np.ndarray], metric: str, risk: float
 ) -> tuple[pd.DataFrame, list[str]]:
     """The interquartile means of the agents that every task has, and notes on them."""
     labelled = [{entry.label: entry for entry in task} for task in tasks]
@@ -303,13 +286,11 @@ def _aggregate(
         "reference: comparing across tasks needs the baseline and another agent in every task",
     )
     entries = [task[label] for label in labels for task in labelled]
-    merits, diverged = (
-        x.reshape(len(labels), len(tasks), -1) for x in _on_shared_seeds(entries, metric)
-    )
-    worst, best = np.transpose([_reference_merits(reference, task[0], metric) for task in tasks])
+    merits, diverged = (x.reshape(len(labels), len(tasks), -1) for x in _on_shared_seeds(entries))
+    worst, best = np.transpose([ends[task[0].task] for task in tasks])
     scores = (merits - worst[:, None]) / (best - worst)[:, None]
     scores = np.where(diverged, np.nanmin(scores, (0, 2), keepdims=True, initial=0), scores)
-    scores = scores[..., ~np.isnan(scores).any((0, 1))]
+    scores = scores[..., np.isfinite(scores).all((0, 1))]
     require(scores.shape[2] > 1, "reference: the tasks and agents have fewer than 2 shared seeds")
 
     rows: list[dict[str, Any]] = []
@@ -330,8 +311,8 @@ def _aggregate(
         rows.append(row)
     notes = [
         "Across tasks, each task's reference scores count as 0 (the worse) and 1, and only seeds "
-        "scored in every task are used. Intervals come from a stratified bootstrap; those of the "
-        "differences are corrected for their own number."
+        "with a finite score in every task are used. Intervals come from a stratified bootstrap; "
+        "those of the differences are corrected for their own number."
     ]
     if diverged.any():
         notes.append("There a diverged run scores 0, or its task's worst score if that is lower.")
@@ -350,7 +331,8 @@ def _method_notes(differences: pd.DataFrame, metric: str, confidence: float) -> 
     )
     yield {
         None: f"It is not known whether more {metric} is better, so verdicts say higher or lower.",
-        "nearer zero": f"Nearer zero is better, so the size of each run's {metric} is compared.",
+        "nearer zero": f"Nearer zero is better, so the mean size of {metric} is compared. Signs "
+        "cannot cancel in it between runs, records or start states, as they do in the mean.",
     }.get(direction(metric), f"The {direction(metric)} the {metric}, the better.")
     if (tested["verdict"] == UNCLEAR).any():
         yield (
@@ -377,10 +359,10 @@ def _data_notes(
     if diverged := listing(str(entry) for entry in entries if entry.scores.diverged_in_all):
         effect = " They are left out of means and differences, and count as losses in P."
         yield f"Runs diverged in {diverged}.{'' if metric == 'diverged' else effect}"
-    if missing := listing(
-        str(e) for e in entries if (np.isnan(e.scores.values) & ~e.scores.diverged).any()
-    ):
+    if missing := _counted(entries, lambda s: np.isnan(s.values) & ~s.diverged):
         yield f"Runs with no {metric} in the window are left out, in: {missing}."
+    if infinite := _counted(entries, lambda s: np.isinf(s.values)):
+        yield f"Infinite scores count in means and in P, but not in differences: {infinite}."
     if uneven := listing(
         first.task
         for first, *rest in tasks
@@ -390,3 +372,9 @@ def _data_notes(
     compared = {baseline.task for baseline, *_ in tasks}
     if skipped := listing(entry.task for entry in entries if entry.task not in compared):
         yield f"Left out, because the baseline was not run there: {skipped}."
+
+
+def _counted(entries: Sequence[Entry], chosen: Callable[[Scores], np.ndarray]) -> str:
+    """The entries that have any `chosen` runs, each with how many."""
+    runs = ((entry, chosen(entry.scores)) for entry in entries)
+    return listing(f"{entry} ({own.sum():,} of {len(own):,})" for entry, own in runs if own.any())

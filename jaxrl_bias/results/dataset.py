@@ -13,15 +13,15 @@ from jaxrl_bias.results.moments import Moments
 from jaxrl_bias.results.result import Label, Result
 from jaxrl_bias.results.seeds import Seeds
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TABLE = "q"
 TABLE_AXES = ("state", "action")
-_TRUTHS = {"v_star": (), "q_star": TABLE_AXES}
-STATISTICS = ("mean", "sem", "count", "squares")
+TRUTHS = {"v_star": (), "q_star": TABLE_AXES, "several_starts": ()}
+STATISTICS = ("mean", "sem", "count", "squares", "infinite")  # the last only if any value is
 # The names that the dataset and summary.csv use themselves, which a swept setting may not take.
 RESERVED = frozenset({
     "agent", "env", "config", "seed", "seeds", "step", "episode", "metric", "mean", "sem", "start",
-    "member", "settings", "fingerprint", "finished_seeds", "restarts", "recorded", *_TRUTHS,
+    "member", "settings", "fingerprint", "finished_seeds", "restarts", "recorded", *TRUTHS,
     *TABLE_AXES,
 })  # fmt: skip
 
@@ -42,6 +42,18 @@ def swept_owners(dataset: xr.Dataset) -> dict[str, str]:
 
 def swept_names(dataset: xr.Dataset, owner: str | None = None) -> list[str]:
     return [name for name, of in swept_owners(dataset).items() if owner in (None, of)]
+
+
+def infinite_runs(dataset: xr.Dataset, metric: str) -> np.ndarray:
+    """How many of the runs in each of a metric's means have an infinite value."""
+    counts = dataset[f"{metric}_count"]
+    return dataset.get(f"{metric}_infinite", xr.zeros_like(counts)).values
+
+
+def statistics_of_curves(name: str, curves: xr.DataArray | xr.Variable) -> dict[str, xr.Variable]:
+    """A metric's statistics, over just the seeds of its `curves` [config, seed, time]."""
+    moments = [Moments.of(own, axis=0) for own in curves.values]
+    return _statistics(name, (str(curves.dims[2]),), moments)
 
 
 def select_configuration(dataset: xr.Dataset, which: Mapping[str, Any]) -> int:
@@ -78,7 +90,7 @@ def to_dataset(
             variables[name] = ("config", "seed", unit), curves
     if any(result.table for result in results):
         variables |= _statistics(TABLE, TABLE_AXES, [result.table for result in results])
-    for name, own_axes in _TRUTHS.items():
+    for name, own_axes in TRUTHS.items():
         truths = [result.truth.get(name) for result in results]
         if any(truth is not None for truth in truths):
             variables[name] = ("config", *own_axes), _stack(truths)
@@ -95,6 +107,9 @@ def to_dataset(
         "restarts": [result.restarts for result in results],
     }
     coords: dict[str, Any] = {"config": np.arange(len(results)), "seed": kept.array(), unit: times}
+    # Numbered, so that a selection of starts or states still says which they are.
+    sizes = xr.Dataset(variables).sizes
+    coords |= {str(axis): np.arange(size) for axis, size in sizes.items() if axis not in coords}
     header = {
         "format_version": FORMAT_VERSION,
         "unit": unit,
@@ -109,7 +124,7 @@ def to_dataset(
 def to_results(dataset: xr.Dataset) -> list[Result]:
     """The inverse of `to_dataset`."""
     arrays = {str(name): variable.values for name, variable in dataset.variables.items()}
-    kept = _seeds(dataset.attrs["kept_seeds"])
+    kept = Seeds.stored(dataset.attrs["kept_seeds"])
     metrics, swept = metric_names(dataset), swept_names(dataset)
     results = []
     for i, recorded in enumerate(arrays["recorded"]):
@@ -128,9 +143,9 @@ def to_results(dataset: xr.Dataset) -> list[Result]:
                 if name in arrays:
                     result.curves[name] = arrays[name][i][:, recorded]
         result.table = _own_moments(arrays, TABLE, i)
-        truths = {name: arrays[name][i] for name in _TRUTHS if name in arrays}
+        truths = {name: arrays[name][i] for name in TRUTHS if name in arrays}
         result.truth = {name: x for name, x in truths.items() if not np.isnan(x).all()}
-        result.finished = _seeds(arrays["finished_seeds"][i])
+        result.finished = Seeds.stored(arrays["finished_seeds"][i])
         result.restarts = int(arrays["restarts"][i])
         results.append(result)
     return results
@@ -149,12 +164,14 @@ def _statistics(
         "count": lambda m: m.size,
         "squares": lambda m: m.squares,
     }
+    if any(m is not None and np.any(m.infinite) for m in moments):
+        parts["infinite"] = lambda m: m.infinite + 0 * m.size
     variables = {}
     for statistic, part in parts.items():
         stacked = _stack([m and part(m) for m in moments], columns, length)
-        if statistic == "count":
+        if statistic in ("count", "infinite"):
             stacked = np.nan_to_num(stacked).astype(np.int64)
-        variables[f"{name}_{statistic}"] = ("config", *axes), stacked
+        variables[f"{name}_{statistic}"] = xr.Variable(("config", *axes), stacked)
     return variables
 
 
@@ -184,7 +201,8 @@ def _own_moments(arrays: Mapping[str, np.ndarray], name: str, index: Any) -> Mom
     if not len(own):
         return None
     corner = tuple(slice(last + 1) for last in own[-1])
-    return Moments(count.astype(np.float64), np.nan_to_num(mean), squares).at(corner)
+    infinite = arrays[f"{name}_infinite"][index] if f"{name}_infinite" in arrays else 0
+    return Moments(count.astype(np.float64), np.where(count, mean, 0), squares, infinite).at(corner)
 
 
 def _coordinate(values: list[Any]) -> np.ndarray:
@@ -194,7 +212,3 @@ def _coordinate(values: list[Any]) -> np.ndarray:
         return np.array([np.nan if value is None else value for value in values])
     texts = ("" if v is None else v if isinstance(v, str) else json.dumps(v) for v in values)
     return np.array(list(texts))
-
-
-def _seeds(text: str) -> Seeds:
-    return Seeds.parse(text) if text else Seeds()

@@ -1,5 +1,6 @@
 """Means over seeds with their 95% intervals, and where each configuration ended."""
 
+import json
 import math
 from typing import Any, NamedTuple
 
@@ -8,13 +9,17 @@ import pandas as pd
 import xarray as xr
 from scipy.special import stdtrit
 
-from jaxrl_bias.results.dataset import metric_names, time_axis
+from jaxrl_bias.results.dataset import infinite_runs, metric_names, time_axis
 from jaxrl_bias.results.export import MISSING
 from jaxrl_bias.results.medians import last_medians, median_text
 from jaxrl_bias.results.naming import config_labels, panel_labels
+from jaxrl_bias.results.sizes import uncancelled
 
 _ONE_STATE_METRICS = ("bias", "variance", "action_error")
-_TABLE_METRICS = ("return", "eval_return", "optimal_action", "bias", "rmse")
+_TABLE_METRICS = (
+    "regret", "eval_return", "absolute_bias", "bias", "legacy_bias", "rmse", "return_rmse",
+    "legacy_rmse", "return", "optimal_action", "member_correlation", "clipped_share",
+)  # fmt: skip
 
 
 class Estimate(NamedTuple):
@@ -46,9 +51,20 @@ def ending(dataset: xr.Dataset) -> Ending:
     return Ending(last[1], count[last], np.rint(count * share)[last].astype(int))
 
 
+def runs_begun(dataset: xr.Dataset) -> np.ndarray:
+    """[configs]: how many runs a mean would cover if none were missing."""
+    always_measured = "bias" if dataset.attrs.get("kind") == "estimators" else "diverged"
+    return dataset[f"{always_measured}_count"].values.max(1)
+
+
+def final_records(dataset: xr.Dataset, metric: str) -> tuple[np.ndarray, np.ndarray]:
+    """The index of each configuration's latest record at which any run has a value."""
+    return _last(dataset[f"{metric}_count"].values > 0)
+
+
 def final_estimate(dataset: xr.Dataset, metric: str) -> Estimate:
     """[configs]: the latest that was measured, or NaN where every run has diverged since."""
-    latest = estimate(dataset, metric).at(_last(dataset[f"{metric}_count"].values > 0))
+    latest = estimate(dataset, metric).at(final_records(dataset, metric))
     end = ending(dataset)
     return Estimate(*np.where(end.diverged < end.seeds, latest, np.nan))
 
@@ -58,17 +74,24 @@ def measured_metrics(dataset: xr.Dataset) -> list[str]:
     return [name for name in metric_names(dataset) if dataset[f"{name}_count"].values.any()]
 
 
+def lacks_rmse(dataset: xr.Dataset) -> bool:
+    """Whether `return_rmse` must stand in for it somewhere, as on envpool."""
+    sampled, own = (dataset[f"{n}_count"].values.any(1) for n in ("return_rmse", "rmse"))
+    return bool((sampled & ~own).any())
+
+
 def final_table(dataset: xr.Dataset) -> pd.DataFrame:
     """Each configuration's final figures with their 95% intervals, as text."""
     if dataset.attrs["kind"] != "agents":
         return study_table(dataset)
+    dataset = uncancelled(dataset)
     end, unit, measured = ending(dataset), time_axis(dataset), measured_metrics(dataset)
     columns = {"agent": config_labels(dataset), "env": panel_labels(dataset)}
     if (end.record != dataset.sizes[unit] - 1).any() or not end.seeds.all():
         columns[unit] = _counts(np.where(end.seeds, dataset[unit].values[end.record], 0))
-    for metric in _TABLE_METRICS:
-        if metric in measured:
-            columns[metric] = list(map(interval_text, *final_estimate(dataset, metric)))
+    for metric in (*_TABLE_METRICS, *json.loads(dataset["settings"].values[0]).get("metrics", ())):
+        if metric in measured and (metric != "return_rmse" or lacks_rmse(dataset)):
+            columns[metric] = _final_cells(dataset, metric)
     return pd.DataFrame(columns | {"seeds": _counts(end.seeds), "diverged": _counts(end.diverged)})
 
 
@@ -100,6 +123,24 @@ def interval_text(mean: float, margin: float) -> str:
         return f"{mean:z.3g} ± {margin:.2g}"
     decimals = max(-math.floor(math.log10(max(margin / 2, size / 1e4))), 0)
     return f"{mean:z.{decimals}f} ± {margin:.{decimals}f}"
+
+
+def _final_cells(dataset: xr.Dataset, metric: str) -> list[str]:
+    """A figure says so if it lacks runs that did not diverge, or is older than the last record."""
+    end, unit, at = ending(dataset), time_axis(dataset), final_records(dataset, metric)
+    counts, infinite = dataset[f"{metric}_count"].values[at], infinite_runs(dataset, metric)[at]
+    cells = []
+    for config, (mean, margin) in enumerate(zip(*final_estimate(dataset, metric), strict=True)):
+        count, runs, record = counts[config], end.seeds[config], at[1][config]
+        remarks = {
+            f"{count:,} of {runs:,} runs": count < runs - end.diverged[config],
+            f"{infinite[config]:,} infinite": infinite[config],
+            f"at {unit} {dataset[unit].values[record]:,}": record < end.record[config],
+        }
+        has_figure = infinite[config] or not math.isnan(mean)
+        said = ", ".join(remark for remark, holds in remarks.items() if holds and has_figure)
+        cells.append(interval_text(mean, margin) + (said and f" ({said})"))
+    return cells
 
 
 def _last(present: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

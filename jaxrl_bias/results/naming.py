@@ -15,6 +15,9 @@ _METRIC_TITLES = {
     "eval_return": "Evaluation return",
     "optimal_action": "Optimal first action",
     "rmse": "RMSE",
+    "return_rmse": "RMSE against returns",
+    "legacy_rmse": "Legacy RMSE",
+    "q": "Q(s, a)",
     "target_rmse": "Target RMSE",
     "diverged": "Share diverged",
 }
@@ -65,12 +68,12 @@ def metric_title(metric: str) -> str:
     return _METRIC_TITLES.get(name, name.replace("_", " ").capitalize())
 
 
-def start_labels(dataset: xr.Dataset, config: int, count: int) -> list[str]:
-    """The meta chain's starts go by their chain's mean, and others by their order."""
+def start_label(dataset: xr.Dataset, config: int, place: int) -> str:
+    """Of the start at this `place` on its axis: a chain goes by its mean, and others by number."""
+    start = int(dataset["start"].values[place])
     means = json.loads(dataset["settings"].values[config]).get("env", {}).get("means")
-    if isinstance(means, list) and len(means) == count:
-        return [f"mean={value_text(mean)}" for mean in means]
-    return [f"start {start}" for start in range(count)]
+    is_chain = isinstance(means, list) and start < len(means)
+    return f"mean={value_text(means[start])}" if is_chain else f"start {start}"
 
 
 def _labels(dataset: xr.Dataset, owner: str, without: Collection[str]) -> list[str]:

@@ -13,12 +13,11 @@ import xarray as xr
 
 from jaxrl_bias.core.errors import UserError
 from jaxrl_bias.results import files, store
+from jaxrl_bias.results.cautions import banners
 from jaxrl_bias.results.compare import compare
-from jaxrl_bias.results.dataset import time_axis
 from jaxrl_bias.results.figures.plates import agent_plates
 from jaxrl_bias.results.figures.style import Plate, styled
-from jaxrl_bias.results.final import ending, final_table
-from jaxrl_bias.results.seeds import Seeds
+from jaxrl_bias.results.final import final_table
 
 # Without a date, the same results give the same files.
 _FORMATS = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
@@ -32,7 +31,7 @@ def write_report(dataset: xr.Dataset, folder: Path) -> Path:
     page = _template().render(
         about=dataset.attrs,
         versions=json.loads(dataset.attrs["versions"]),
-        alerts=list(_alerts(dataset)) if has_agents else [],
+        alerts=list(banners(dataset)),
         final=final_table(dataset),
         figures=figures,
         comparison=_comparison(dataset) if has_agents else None,
@@ -57,32 +56,6 @@ def _save(plate: Plate, folder: Path) -> dict[str, str]:
         store.write_atomically(folder / f"{plate.name}.{suffix}", file.getvalue())
     image = base64.b64encode(files["svg"].getvalue()).decode()
     return {"name": plate.name, "title": plate.title, "caption": plate.caption, "image": image}
-
-
-def _alerts(dataset: xr.Dataset) -> Iterable[tuple[str, str]]:
-    """What a reader must know before trusting the figures."""
-    end = ending(dataset)
-    if not dataset.attrs["complete"]:
-        runs = len(Seeds.parse(dataset.attrs["seeds"])) * dataset.sizes["config"]
-        finished = sum(len(Seeds.parse(s)) for s in dataset["finished_seeds"].values.tolist() if s)
-        unit = time_axis(dataset)
-        furthest = dataset[unit].values[end.record[end.seeds > 0]].max(initial=0)
-        yield (
-            "This sweep is unfinished.",
-            f"{finished:,} of {runs:,} runs are done, and the furthest has reached {unit} "
-            f"{furthest:,}. The command that began it will finish it.",
-        )
-    if diverged := end.diverged.sum():
-        yield (
-            f"{diverged:,} of {end.seeds.sum():,} runs diverged.",
-            "Each is left out of the means from then on, which flatters its agent. "
-            "The table counts them.",
-        )
-    if restarts := int(dataset["restarts"].sum()):
-        yield (
-            f"Episodes cut short by a restart: {restarts:,}.",
-            "Their simulators could not be saved, so those runs resumed on a fresh episode.",
-        )
 
 
 def _comparison(dataset: xr.Dataset) -> Any:

@@ -28,7 +28,7 @@ class Result:
     moments: dict[str, Moments] = field(default_factory=dict)  # [records, ...], over all seeds
     curves: dict[str, np.ndarray] = field(default_factory=dict)  # [kept, records], scalar metrics
     table: Moments | None = None  # the last acting values [states, actions] of a small MDP
-    truth: dict[str, np.ndarray] = field(default_factory=dict)  # v_star, q_star
+    truth: dict[str, np.ndarray] = field(default_factory=dict)  # as `dataset.TRUTHS` names
     finished: Seeds = field(default_factory=Seeds)
     restarts: int = 0  # runs whose episode was cut short by resuming without their simulator
 

@@ -11,7 +11,10 @@ from numpy.typing import ArrayLike
 from jaxrl_bias.core.errors import match_name, require
 from jaxrl_bias.results import store
 from jaxrl_bias.results.dataset import metric_names, time_axis
+from jaxrl_bias.results.migration import LEGACY, legacy_note
 from jaxrl_bias.results.seeds import Seeds
+from jaxrl_bias.results.sizes import SIGNED, ranked_by, size_name
+from jaxrl_bias.results.subsets import as_if_run
 
 Direction = Literal["higher", "lower", "nearer zero"]
 Source = xr.Dataset | str | os.PathLike[str]
@@ -29,9 +32,11 @@ WINDOWS = {
 }
 _DIRECTIONS: dict[str, Direction] = {
     **dict.fromkeys(("return", "eval_return", "optimal_action"), "higher"),
-    **dict.fromkeys(("rmse", "target_rmse", "loss", "diverged"), "lower"),
-    **dict.fromkeys(("bias", "value_error", "target_bias", "normalized_bias"), "nearer zero"),
+    **dict.fromkeys(("regret", "rmse", "return_rmse", "target_rmse"), "lower"),
+    **dict.fromkeys(("loss", "clipped_share", "diverged", *map(size_name, SIGNED)), "lower"),
+    **dict.fromkeys(SIGNED, "nearer zero"),
 }
+_USUAL_METRICS = ("regret", "eval_return", "optimal_action", "return")
 
 
 def direction(metric: str) -> Direction | None:
@@ -56,6 +61,7 @@ class Scores(NamedTuple):
 
     seeds: np.ndarray
     values: np.ndarray  # NaN if the run diverged, or has no value in the window
+    merits: np.ndarray  # larger is better. Of a signed error, minus its mean size
     diverged: np.ndarray
     records: tuple[str, list[int]]  # the window's unit and times
     finished: int
@@ -67,24 +73,31 @@ def seed_scores(dataset: xr.Dataset, metric: str, window: str) -> list[Scores]:
     """Each run's mean over those records of the window at which it has a value."""
     unit, seeds = time_axis(dataset), dataset["seed"].values
     times = dataset[unit].values
-    kept, planned = (_seeds(dataset.attrs.get(name, "")) for name in ("kept_seeds", "seeds"))
+    planned = len(Seeds.stored(dataset.attrs.get("seeds", "")))
+    ranked, ranking = ranked_by(dataset, metric)
     scores = []
-    for curves, divergence, divergences, records, finished in zip(
-        dataset[metric].values,
-        dataset["diverged"].values,
-        np.nan_to_num(dataset["diverged_mean"].values * dataset["diverged_count"].values),
-        window_records(dataset, window),
-        map(_seeds, dataset["finished_seeds"].values),
-        strict=True,
-    ):
-        rows, last = np.searchsorted(seeds, (finished & kept).array()), records.nonzero()[0][-1]
-        shown = curves[np.ix_(rows, records)]
-        values, diverged = _weighted_mean(shown, np.isfinite(shown)), divergence[rows, last] > 0
+    for config, records in enumerate(window_records(dataset, window)):
+        finished = Seeds.stored(dataset["finished_seeds"].values[config])
+        (rows, _), last = finished.locate(seeds), records.nonzero()[0][-1]
+        shown = np.stack(
+            [ranked[n].values[config][np.ix_(rows, records)] for n in (metric, ranking)]
+        )
+        means = _weighted_mean(shown, ~np.isnan(shown))
+        diverged = dataset["diverged"].values[config, rows, last] > 0
         if metric != "diverged":  # a run's records from before it diverged would flatter it
-            values[diverged] = np.nan
-        counts = len(finished), len(planned - finished), round(divergences[last])
+            means[:, diverged] = np.nan
+        share, count = (dataset[f"diverged_{n}"].values[config, last] for n in ("mean", "count"))
         scores.append(
-            Scores(seeds[rows], values, diverged, (unit, times[records].tolist()), *counts)
+            Scores(
+                seeds=seeds[rows],
+                values=means[0],
+                merits=merit(ranking, means[1]),
+                diverged=diverged,
+                records=(unit, times[records].tolist()),
+                finished=len(finished),
+                unfinished=0 if dataset.attrs.get("complete") else max(planned - len(finished), 0),
+                diverged_in_all=round(np.nan_to_num(share * count)),
+            )
         )
     return scores
 
@@ -107,11 +120,23 @@ def describe_score(metric: str, window: str) -> str:
 
 
 def agent_results(source: Source) -> xr.Dataset:
-    """The dataset, or the one in a results folder, provided that it holds agents' runs."""
+    """Agents' runs: a results folder's, a dataset's, or those of any selection from one."""
+    require(
+        isinstance(source, xr.Dataset | str | os.PathLike),
+        f"expected a dataset or a results folder, got a {type(source).__name__}",
+    )
     dataset = source if isinstance(source, xr.Dataset) else store.load(source)
+    require("metrics" in dataset.attrs, "the dataset has lost its attributes, or is not a result")
     kind = dataset.attrs.get("kind", "agents")
-    require(kind == "agents", f"a study of kind {kind!r} has no agents to compare")
-    return dataset
+    require(kind == "agents", f"the {kind} study has no agents to compare or plot; see its report")
+    return as_if_run(dataset)
+
+
+def match_metric(name: str, offered: list[str], datasets: list[xr.Dataset]) -> str:
+    for dataset in datasets:
+        is_renamed = LEGACY + name.casefold() in dataset and name.casefold() not in offered
+        require(not is_renamed, f"there is no {name}. {legacy_note(dataset)}")
+    return match_name(name, offered, "metric")
 
 
 def choose_window(window: str) -> str:
@@ -122,8 +147,8 @@ def choose_metric(datasets: list[xr.Dataset], metric: str | None) -> str:
     """The user's metric, or else the first of the usual ones that fewest configurations lack."""
     offered = [name for name in metric_names(datasets[0]) if all(name in d for d in datasets)]
     if metric is not None:
-        return match_name(metric, offered, "metric")
-    usual = [name for name in ("eval_return", "optimal_action", "return") if name in offered]
+        return match_metric(metric, offered, datasets)
+    usual = [name for name in _USUAL_METRICS if name in offered]
     require(usual, f"pick a metric: {', '.join(offered)}")
     return min(usual, key=lambda name: sum(_lacking(dataset, name) for dataset in datasets))
 
@@ -137,8 +162,5 @@ def _weighted_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Along the last axis, and NaN where nothing has weight."""
     total = weights.sum(-1)
     weighted = np.where(weights > 0, values, 0) * weights
-    return weighted.sum(-1, dtype=np.float64) / np.where(total > 0, total, np.nan)
-
-
-def _seeds(text: str) -> Seeds:
-    return Seeds.parse(text) if text else Seeds()
+    with np.errstate(invalid="ignore"):  # infinite values of both signs have no mean
+        return weighted.sum(-1, dtype=np.float64) / np.where(total > 0, total, np.nan)

@@ -26,6 +26,17 @@ class Seeds:
         return cls(tuple(joined))
 
     @classmethod
+    def of_array(cls, seeds: np.ndarray) -> "Seeds":
+        """From distinct seeds in ascending order."""
+        parts = np.split(seeds, np.flatnonzero(np.diff(seeds) > 1) + 1)
+        return cls(tuple(range(int(part[0]), int(part[-1]) + 1) for part in parts if len(part)))
+
+    @classmethod
+    def stored(cls, text: str) -> "Seeds":
+        """The inverse of `str`, which gives no text for no seeds."""
+        return cls.parse(text) if text else cls()
+
+    @classmethod
     def parse(cls, given: Any) -> "Seeds":
         """From a count, "A:B", or several such ranges with commas between them."""
         ranges = []

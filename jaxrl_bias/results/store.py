@@ -12,6 +12,7 @@ import xarray as xr
 from jaxrl_bias.core.errors import UserError, require
 from jaxrl_bias.results.dataset import FORMAT_VERSION
 from jaxrl_bias.results.files import EXPERIMENT, OWNED, REPLACED, RESULTS, SUMMARY
+from jaxrl_bias.results.migration import from_format_1
 from jaxrl_bias.results.summary import summary_csv
 
 
@@ -34,7 +35,7 @@ def load(path: str | os.PathLike[str]) -> xr.Dataset:
     require(
         version <= FORMAT_VERSION, f"{file}: has format {version}; upgrade jaxrl_bias to read it"
     )
-    return dataset
+    return from_format_1(dataset) if version == 1 else dataset
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:

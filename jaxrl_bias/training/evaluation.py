@@ -1,101 +1,95 @@
-"""Metrics against the policy's own return, from rollouts that never touch training."""
+"""A deep agent's metrics against its policy's own value Q^π, estimated from sampled returns.
 
-from typing import Any, NamedTuple
+docs/results.md defines them, and says how precise they are.
+"""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_bias.agents.base import DeepAgent
-from jaxrl_bias.core.control import batch_max, select, strongly_typed
+from jaxrl_bias.core.control import batch_max
 from jaxrl_bias.envs.base import Environment
+from jaxrl_bias.training.correlation import member_correlation
+from jaxrl_bias.training.rollouts import Pairs, Player
 from jaxrl_bias.training.task import Evaluation
 
-METRICS = ("eval_return", "value", "bias", "normalized_bias", "rmse")
-NEGLIGIBLE = 1e-4  # the weight of the tail at which a return counts as whole
-MAX_TAIL = 20_000  # steps; reaches NEGLIGIBLE for discounts up to 0.9995
-
-
-class Rollout(NamedTuple):
-    score: Array
-    values: Array  # [pairs]: the agent's Q of each of the first pairs
-    returns: Array  # [pairs]: the discounted return that has followed it so far
-    weights: Array  # [pairs]: the weight of the next reward in that return
-    pairs: Array
-    done: Array
+_ROUND = 32  # continuations that are played side by side
+_PRECISION = 0.1  # the relative standard error of a squared error at which they stop
 
 
 def evaluate(
     agent: DeepAgent, state: Any, env: Environment, evaluation: Evaluation, key: Array
 ) -> dict[str, Array]:
-    """Greedy episodes give the return; as many of the critic's own policy give the bias."""
-    count = evaluation.episodes
-    greedy = jnp.arange(2 * count) < count
-    rollouts = jax.vmap(lambda *lane: _roll_out(agent, state, env, evaluation, *lane))(
-        greedy, jax.random.split(key, 2 * count)
+    """Greedy episodes give the return, and rollouts of the critic's own policy all the rest."""
+    player, limit = Player(agent, state, env), min(env.time_limit, evaluation.max_steps)
+    greedy_key, visiting_key, noise_key = jax.random.split(key, 3)
+    scores = jax.vmap(lambda key: player.score(limit, key))(
+        jax.random.split(greedy_key, evaluation.episodes)
     )
-    scored = jax.tree.map(lambda x: x[count:], rollouts)
-    taken = jnp.arange(scored.values.shape[1]) < scored.pairs[:, None]
-    whole = taken & (scored.weights < NEGLIGIBLE)
-    error = scored.values - scored.returns
-    bias = error.mean(where=whole)
-    size = jnp.abs(scored.returns.mean(where=whole))
-    return {
-        "eval_return": rollouts.score[:count].mean(),
-        "value": scored.values.mean(where=whole),
-        "bias": bias,
-        "normalized_bias": jnp.where(size > 0, bias / size, jnp.nan),
-        "rmse": jnp.sqrt(jnp.square(error).mean(where=whole)),
+    rollouts, steps = evaluation.rollouts(env)
+    pairs = jax.vmap(lambda key: player.visit(steps, key))(jax.random.split(visiting_key, rollouts))
+    pairs = jax.tree.map(lambda x: x.reshape(rollouts * steps, *x.shape[2:]), pairs)
+
+    error, size = pairs.values - pairs.returns, jnp.abs(pairs.returns).mean()
+    squared = jnp.square(error).mean()
+    in_square, in_variance = _noise(player, pairs, evaluation.continuations, noise_key)
+    metrics = {
+        "eval_return": scores.mean(),
+        "value": pairs.values.mean(),
+        "bias": error.mean(),
+        "normalized_bias": jnp.where(size > 0, error.mean() / size, jnp.nan),
+        "return_rmse": jnp.sqrt(squared),
+        "rmse": jnp.sqrt(jnp.clip(squared - in_square, 0, squared)),
     }
+    if agent.rule.members > 1:
+        errors = pairs.members.T - pairs.returns
+        metrics["member_correlation"] = member_correlation(errors, noise=in_variance)
+    return metrics
 
 
-def _roll_out(
-    agent: DeepAgent,
-    state: Any,
-    env: Environment,
-    evaluation: Evaluation,
-    greedy: Array,
-    key: Array,
-) -> Rollout:
-    """One episode. Unless `greedy`, it rolls on past the time limit until its returns are whole."""
-    limit = min(env.time_limit, evaluation.max_steps)
-    pairs = min(limit, evaluation.pairs)
-    reset_key, key = jax.random.split(key)
+def _noise(player: Player, pairs: Pairs, most: int, key: Array) -> Array:
+    """What the noise of the returns G₁ adds to the mean square of Q − G₁, and to its variance.
 
-    def step(carry: tuple[Array, Any, Array, Rollout]) -> tuple[Array, Any, Array, Rollout]:
-        t, env_state, observation, so_far = carry
-        act_key, env_key, restart_key = jax.random.split(jax.random.fold_in(key, t), 3)
-        decision = agent.policy(agent.parameters(state), env, observation, greedy, act_key)
-        value = jax.lax.cond(
-            t < pairs,
-            lambda: agent.value(state, env, observation, decision.action),
-            lambda: jnp.zeros(()),
+    With a second, independent return G₂, E[(Q − G₁)(Q − G₂)] = (Q − Q^π)². So the noise adds
+    E[(Q − G₁)(G₂ − G₁)], which is exactly zero in a deterministic task. A G₂ for every pair would
+    cost more than training does. Pairs are drawn for one instead, in rounds, until what is left of
+    the error is known well enough or `most` have been played.
+    """
+    if pairs.positions is None or not most:
+        return jnp.full(2, jnp.nan)
+    error = pairs.values - pairs.returns
+    centred = error - error.mean()
+    factors = jnp.stack([error, centred])
+    with_noise = jnp.stack(
+        [jnp.square(error).mean(), (pairs.members.T - pairs.returns).var(1).min()]
+    )
+    is_needed = jnp.array([True, player.agent.rule.members > 1])
+    # Outlying errors are drawn more often and weigh less, so that no rare large reward is missed.
+    weights = jnp.square(centred) + jnp.square(centred).mean() + 1e-30
+    weights /= weights.mean()
+    size = min(most, _ROUND)
+
+    def is_unsure(count: Array, sums: Array) -> Array:
+        mean, square = sums / count
+        is_rough = jnp.sqrt(jnp.abs(square - mean**2) / count) > _PRECISION * (with_noise - mean)
+        return (count < most) & (is_rough & is_needed).any()
+
+    def play_round(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, sums, wanted = carry
+        draw_key, play_key = jax.random.split(jax.random.fold_in(key, count))
+        drawn = jax.random.choice(draw_key, len(error), (size,), p=weights / len(weights))
+        positions, actions = jax.tree.map(lambda x: x[drawn], (pairs.positions, pairs.actions))
+        second = jax.vmap(player.continuation, (0, 0, None, 0))(
+            positions, actions, wanted, jax.random.split(play_key, size)
         )
-        env_state, outcome = env.receive(env.send(env_state, decision.action, env_key))
-        is_new = jnp.arange(pairs) == t
-        # A pair's own action is given, so its bonus counts only for the pairs before it.
-        returns = so_far.returns + so_far.weights * decision.bonus
-        weights = jnp.where(is_new, 1.0, so_far.weights)
-        returns += weights * outcome.reward
-        weights *= jnp.where(outcome.terminated, 0.0, env.discount)
-        is_whole = (t + 1 >= pairs) & ((weights.max() < NEGLIGIBLE) | (t >= pairs + MAX_TAIL))
-        following = Rollout(
-            score=so_far.score + outcome.score,
-            values=jnp.where(is_new, value, so_far.values),
-            returns=returns,
-            weights=weights,
-            pairs=jnp.minimum(t + 1, pairs),
-            done=outcome.over | jnp.where(greedy, t + 1 >= limit, is_whole),
-        )
-        # A finished rollout idles through new episodes until the rest of the batch is done.
-        env_state, observation = env.restart(
-            env_state, outcome.observation, outcome.over, restart_key
-        )
-        return t + 1, env_state, observation, select(so_far.done, so_far, following)
+        terms = factors[:, drawn] * (second - pairs.returns[drawn]) / weights[drawn]
+        sums += jnp.where(wanted, jnp.stack([terms, jnp.square(terms)]).sum(2), 0)
+        count += size * wanted
+        return count, sums, wanted & is_unsure(count, sums)
 
-    blank = jnp.zeros(pairs)
-    empty = Rollout(jnp.zeros(()), blank, blank, blank, jnp.int32(0), jnp.bool(False))
-    first = (jnp.int32(0), *strongly_typed(env.reset(reset_key)), empty)
-    _, env_state, _, rollout = jax.lax.while_loop(lambda c: batch_max(~c[3].done), step, first)
-    env.close(env_state)
-    return rollout
+    first = jnp.int32(0), jnp.zeros((2, 2)), jnp.isfinite(with_noise[0])
+    count, sums, _ = jax.lax.while_loop(lambda carry: batch_max(carry[2]), play_round, first)
+    return sums[0] / count

@@ -8,6 +8,7 @@ from jax import Array
 from jaxrl_bias.core import randomness
 from jaxrl_bias.envs.finite import Solved
 from jaxrl_bias.rules import Rule
+from jaxrl_bias.training.correlation import member_correlation
 
 
 def acting_values(rule: Rule, table: Array) -> Array:
@@ -29,14 +30,21 @@ def exact_metrics(rule: Rule, table: Array, env: Solved, key: Array) -> dict[str
     target_error = (
         _next_values(rule, table[states], legal[states], states, key) - truth.v[states, None]
     )
-    bootstrapped = truth.successor[states, None]
-    metrics = {name: jnp.where(start > 0, start * x, 0).sum() for name, x in by_state.items()}
+    bootstrapped, scored = truth.successor[states, None], env.scored_pairs()
+    sizes = {f"absolute_{name}": jnp.abs(by_state[name]) for name in ("bias", "value_error")}
+    metrics = {
+        name: jnp.where(start > 0, start * x, 0).sum() for name, x in (by_state | sizes).items()
+    }
     if env.shown_starts:
         shown = np.array(env.shown_starts)
         metrics |= {f"{name}_by_start": x[shown] for name, x in by_state.items()}
+    if rule.members > 1:
+        errors = (table.mean(3).swapaxes(0, 1) - truth.q).reshape(rule.members, -1)
+        metrics["member_correlation"] = member_correlation(errors, scored.ravel())
     return metrics | {
-        "rmse": jnp.sqrt(jnp.square(error).mean(where=env.scored_pairs())),
+        "rmse": jnp.sqrt(jnp.square(error).mean(where=scored)),
         "target_bias": target_error.mean(where=bootstrapped),
+        "absolute_target_bias": jnp.abs(target_error.mean(1)).mean(where=bootstrapped[:, 0]),
         "target_rmse": jnp.sqrt(jnp.square(target_error).mean(where=bootstrapped)),
     }
 

@@ -37,11 +37,23 @@ class Run(NamedTuple):
     diverged: Array
     returns: Mean
     openings: Openings | None
+    held: dict[str, Array]  # the last record's `episode_metrics`
     diagnostics: dict[str, Mean]
     calibration: Calibration | None
 
     def stream(self, purpose: int) -> Array:
         return _stream(self.seed, purpose)
+
+    def episode_metrics(self) -> dict[str, Array]:
+        """Of the episodes that have ended since the last record; if none has, as they were then.
+
+        Were they missing instead, a mean over seeds would cover only the runs with short episodes.
+        """
+        fresh = {
+            "return": self.returns.value(),
+            **(self.openings.shares() if self.openings else {}),
+        }
+        return {n: jnp.where(jnp.isnan(x), self.held.get(n, x), x) for n, x in fresh.items()}
 
 
 def start(task: Task, key: Array) -> Run:
@@ -53,7 +65,7 @@ def start(task: Task, key: Array) -> Run:
     diagnostics = {}
     if isinstance(agent, DeepAgent):
         _, diagnostics = jax.eval_shape(agent.learn, state, env, zero, zero, agent_key)
-    return Run(
+    run = Run(
         agent=state,
         episode=_first_episode(task, env_key),
         seed=seed,
@@ -62,9 +74,11 @@ def start(task: Task, key: Array) -> Run:
         diverged=jnp.bool(False),
         returns=Mean.empty(),
         openings=Openings.empty(len(env.shown_starts)) if isinstance(env, Solved) else None,
+        held={},
         diagnostics={name: Mean.empty(value.shape) for name, value in diagnostics.items()},
         calibration=Calibration.start(agent.rule) if agent.rule.overrides("observe") else None,
     )
+    return run._replace(held=run.episode_metrics())
 
 
 def advance(task: Task, run: Run, amount: Scalar) -> Run:

@@ -5,13 +5,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_bias.agents.base import DeepAgent
-from jaxrl_bias.core.control import select, when
+from jaxrl_bias.core.control import only_if, select
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.settings import Scalar
 from jaxrl_bias.envs.finite import Solved
-from jaxrl_bias.training import evaluation
-from jaxrl_bias.training.exact import exact_metrics
+from jaxrl_bias.training.evaluation import evaluate
+from jaxrl_bias.training.exact import acting_values, exact_metrics
 from jaxrl_bias.training.loop import MEASURING, Run, current_agent
+from jaxrl_bias.training.regret import is_costly, regret
 from jaxrl_bias.training.task import Task
 
 Metrics = dict[str, Array]  # scalars, or vectors named `<metric>_by_<axis>`
@@ -20,10 +21,14 @@ Metrics = dict[str, Array]  # scalars, or vectors named `<metric>_by_<axis>`
 @jax.jit
 def record(task: Task, run: Run, recorded: Scalar, evaluated: Scalar) -> tuple[Run, Metrics]:
     """Measure a run. Unless `recorded`, its totals run on into the next record."""
-    metrics = _measure(task, run, evaluated)
+    metrics = _measure(task, run, recorded, evaluated)
     overflowed = jnp.stack([jnp.isinf(x).any() for x in metrics.values()]).any()
     diverged = run.diverged | overflowed | ~task.agent.is_finite(run.agent)
-    metrics |= _users_metrics(task, run, [*metrics, "diverged"])
+    if isinstance(task.env, Solved):  # a traced task that has no Q* could not raise an error
+        diverged |= jnp.isnan(task.env.truth.v[0])
+    if task.metrics:
+        taken = [*metrics, "diverged"]
+        metrics |= only_if(recorded, lambda: _users_metrics(task, run, taken), jnp.nan)
     metrics = {name: jnp.where(diverged, jnp.nan, x) for name, x in metrics.items()}
     metrics["diverged"] = diverged.astype(jnp.float32)
 
@@ -32,26 +37,30 @@ def record(task: Task, run: Run, recorded: Scalar, evaluated: Scalar) -> tuple[R
     return run._replace(
         diverged=select(recorded, diverged, run.diverged),
         returns=returns,
+        held=select(recorded, run.episode_metrics(), run.held),
         diagnostics=diagnostics,
         openings=run.openings and run.openings._replace(finished=finished),
     ), metrics
 
 
-def _measure(task: Task, run: Run, evaluated: Scalar) -> Metrics:
+def _measure(task: Task, run: Run, recorded: Scalar, evaluated: Scalar) -> Metrics:
     agent, env = current_agent(task, run), task.env
     key = jax.random.fold_in(run.stream(MEASURING), run.steps)
-    metrics = {"return": run.returns.value()}
+    metrics = run.episode_metrics()
     if isinstance(env, Solved):
-        assert run.openings
-        metrics["optimal_action"], by_start = run.openings.optimal_share()
-        if env.shown_starts:
-            metrics["optimal_action_by_start"] = by_start
-        metrics |= exact_metrics(agent.rule, agent.table(run.agent, env), env, key)
+        metrics |= only_if(
+            recorded,
+            lambda: exact_metrics(agent.rule, agent.table(run.agent, env), env, key),
+            jnp.nan,
+        )
+        metrics["regret"] = only_if(
+            evaluated if is_costly(env) else recorded,
+            lambda: regret(acting_values(agent.rule, agent.table(run.agent, env)), env),
+            jnp.nan,
+        )
     elif isinstance(agent, DeepAgent) and task.evaluation.episodes:
-        metrics |= when(
-            evaluated,
-            lambda _: evaluation.evaluate(agent, run.agent, env, task.evaluation, key),
-            dict.fromkeys(evaluation.METRICS, jnp.float32(jnp.nan)),
+        metrics |= only_if(
+            evaluated, lambda: evaluate(agent, run.agent, env, task.evaluation, key), jnp.nan
         )
     metrics |= {name: mean.value() for name, mean in run.diagnostics.items()}
     return metrics | {f"adapted_{name}": getattr(agent.rule, name) for name in agent.rule.adapts}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_bias.core.control import compensated_add, select
 from jaxrl_bias.core.settings import Scalar
 
 
@@ -20,9 +21,8 @@ class Mean(NamedTuple):
         return cls(jnp.zeros(shape), jnp.zeros(shape), jnp.zeros(shape, jnp.int32))
 
     def add(self, value: Scalar, counts: Scalar) -> "Mean":
-        term = jnp.where(counts, value - self.lost, 0)
-        total = self.total + term
-        lost = jnp.where(counts, (total - self.total) - term, self.lost)
+        added = compensated_add(self.total, self.lost, value)
+        total, lost = select(counts, added, (self.total, self.lost))
         return Mean(total, lost, self.terms + jnp.int32(counts))
 
     def value(self) -> Array:
@@ -45,7 +45,11 @@ class Openings(NamedTuple):
         ended = jnp.where(is_last, current, -1)
         return Openings(current, self.finished + (jnp.arange(len(self.finished)) == ended))
 
-    def optimal_share(self) -> tuple[Array, Array]:
-        """Over all episodes, and for each start."""
+    def shares(self) -> dict[str, Array]:
+        """The share of optimal openings, and that of each start if there are several."""
         counts = self.finished.reshape(-1, 2)
-        return counts[:, 1].sum() / counts.sum(), counts[:, 1] / counts.sum(1)
+        by_start = {"optimal_action_by_start": counts[:, 1] / counts.sum(1)}
+        return {
+            "optimal_action": counts[:, 1].sum() / counts.sum(),
+            **(by_start if len(counts) > 1 else {}),
+        }

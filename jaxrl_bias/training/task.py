@@ -14,14 +14,26 @@ from jaxrl_bias.rules.shapes import check_shapes
 Unit = Literal["step", "episode"]
 Metric = Callable[[Agent, Environment, Any], Array]  # (agent, env, the agent's state) -> a number
 
+_MOST_REPEATS = 8  # each rollout has a tail to play, however few steps it scores
+
 
 class Evaluation(Settings):
     """Separate rollouts that score a deep agent where no exact Q* is known."""
 
-    episodes: Whole = 2  # of each kind, greedy and for the bias; 0 turns evaluation off
+    episodes: Whole = 2  # greedy ones, and rollouts for the bias; 0 turns evaluation off
     every: Count | None = None  # in records; by default, what makes about 20 evaluations
     max_steps: Count = 27_000  # ends an episode that the time limit has not
-    pairs: Count = 1_000  # the bias is measured on this many first steps of an episode
+    pairs: Count = 1_000  # that each rollout scores
+    continuations: Whole = 1_024  # the most second returns that are played for `rmse`
+
+    def rollouts(self, env: Environment) -> tuple[int, int]:
+        """How many rollouts score how many steps each.
+
+        None scores past the time limit, where training never goes. If that leaves it short of
+        `pairs`, more rollouts make up for it.
+        """
+        steps = min(self.pairs, self.max_steps, env.time_limit)
+        return self.episodes * min(self.pairs // steps, _MOST_REPEATS), steps
 
 
 class Task(Settings):

@@ -3,15 +3,16 @@
 import numpy as np
 import xarray as xr
 
+from jaxrl_bias.results.cautions import figure_cautions
 from jaxrl_bias.results.dataset import time_axis
 from jaxrl_bias.results.figures.panels import Panel, Series
 from jaxrl_bias.results.figures.selection import Selection
 from jaxrl_bias.results.final import Estimate, estimate
-from jaxrl_bias.results.naming import metric_title, start_labels
+from jaxrl_bias.results.naming import metric_title, start_label
+from jaxrl_bias.results.sizes import SIGNED, size_name
 
-_TRUTHS = {"optimal_action": 1.0} | dict.fromkeys(
-    ("bias", "normalized_bias", "rmse", "value_error", "target_bias", "target_rmse"), 0.0
-)
+_ERRORS = ("regret", "rmse", "target_rmse", *SIGNED, *map(size_name, SIGNED))
+_TRUTHS = {"optimal_action": 1.0} | dict.fromkeys(_ERRORS, 0.0)
 
 
 def curve_panels(dataset: xr.Dataset, metric: str, selection: Selection) -> dict[str, list[Panel]]:
@@ -28,18 +29,20 @@ def curve_panels(dataset: xr.Dataset, metric: str, selection: Selection) -> dict
         present = np.isfinite(y.mean)
         return Series(label, selection.looks[label], times[present], y.at(present))
 
-    panels = {}
+    panels, cautions = {}, figure_cautions(dataset, metric, selection.configs())
     for place, own in selection.panels.items():
         labelled = [(label, config) for label, configs in own.items() for config in configs]
         configs = [config for _, config in labelled]
-        present = np.isfinite(estimates.mean[configs]).any((0, 1))
+        counts = dataset[f"{metric}_count"].values[configs]
+        present = np.flatnonzero(counts.any((0, 1))).tolist()
         parts = [
             [curve(label, estimates.at(np.s_[config, :, part])) for label, config in labelled]
-            for part in np.flatnonzero(present)
+            for part in present
         ]
         blank = blank_panel(dataset, metric, configs, place, unit.capitalize())
+        blank = blank._replace(cautions=cautions)
         if by_start:
-            names = start_labels(dataset, configs[0], len(parts))
+            names = [start_label(dataset, configs[0], part) for part in present]
             panels[place] = [
                 blank._replace(subtitle=name, series=series)
                 for name, series in zip(names, parts, strict=True)

@@ -12,6 +12,7 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 
 from jaxrl_bias.core.errors import require
+from jaxrl_bias.results.cautions import figure_cautions
 from jaxrl_bias.results.figures.selection import (
     MOST_PANELS,
     agent_numbers,
@@ -19,7 +20,15 @@ from jaxrl_bias.results.figures.selection import (
     showing,
     spread,
 )
-from jaxrl_bias.results.figures.sheet import NewFigure, in_rows, legend, set_ticks, set_words, sheet
+from jaxrl_bias.results.figures.sheet import (
+    NewFigure,
+    in_rows,
+    legend,
+    set_ticks,
+    set_words,
+    sheet,
+    wrapped,
+)
 from jaxrl_bias.results.figures.style import Look, looks, shade
 from jaxrl_bias.results.final import ending, final_estimate
 from jaxrl_bias.results.naming import (
@@ -30,6 +39,7 @@ from jaxrl_bias.results.naming import (
     swept_values,
 )
 from jaxrl_bias.results.scores import merit
+from jaxrl_bias.results.sizes import ranked_by
 
 _UNCLEAR = "lead not clear"
 
@@ -57,10 +67,14 @@ def find_leads(
     """Each agent enters a cell at the best of its other swept settings.
 
     A lead is clear if none of the leader's runs diverged, and the gap to every other agent is
-    wider than their two 95% margins added in quadrature.
+    wider than their two 95% margins added in quadrature. A signed error is ranked by its size.
     """
-    mean, margin = final_estimate(dataset, metric)
-    score, diverged = np.asarray(merit(metric, mean)), ending(dataset).diverged
+    ranked, ranking = ranked_by(dataset, metric)
+    mean, (ranked_mean, margin) = (
+        final_estimate(dataset, metric).mean,
+        final_estimate(ranked, ranking),
+    )
+    score, diverged = merit(ranking, ranked_mean), ending(dataset).diverged
     agents, places = np.array(setting_texts(dataset, "agent")), panel_labels(dataset, (x, y))
     configs = matching(dataset, which or {})
 
@@ -71,7 +85,7 @@ def find_leads(
         return Lead(str(agents[best]), float(mean[best]), bool(ahead.all() and not diverged[best]))
 
     def facet(place: str) -> dict[tuple[int, int], Lead]:
-        here = np.array([c for c in configs if places[c] == place and np.isfinite(score[c])], int)
+        here = np.array([c for c in configs if places[c] == place and not np.isnan(score[c])], int)
         cells = product(enumerate(in_row[:, here]), enumerate(in_column[:, here]))
         return {(i, j): lead(here[a & b]) for (i, a), (j, b) in cells if (a & b).any()}
 
@@ -80,7 +94,9 @@ def find_leads(
     facets = {place: facet(place) for place in spread(offered, MOST_PANELS)}
     numbers = agent_numbers(dataset)
     key = looks({str(agents[config]): numbers[config] for config in configs})
-    note = showing(environments=(len(facets), len(offered)))
+    # One agent's map shows the metric itself, and a contest what it is ranked by.
+    cautions = figure_cautions(ranked, ranking if len(key) > 1 else metric, configs, final=True)
+    note = " ".join([showing(environments=(len(facets), len(offered))), *cautions]).strip()
     return Map(metric, x, y, swept_values(dataset, x), swept_values(dataset, y), facets, key, note)
 
 
@@ -100,12 +116,13 @@ def draw_map(ax: Axes, found: Map) -> None:
         "pick one by env or by a swept setting, or leave out ax",
     )
     _draw(ax, found, places[0])
-    legend(ax, _key(found), loc="upper left", bbox_to_anchor=(1, 1))
+    legend(ax, _key(found), wrapped(found.note), loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def _entrants(dataset: xr.Dataset, setting: str) -> np.ndarray:
     """[values, configs]: a configuration without the setting enters at every value."""
     texts = np.array(setting_texts(dataset, setting))
+    require((texts != "").any(), f"none of these configurations has the setting {setting}")
     return (texts == np.array(swept_values(dataset, setting))[:, None]) | (texts == "")
 
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from jaxrl_bias.results.figures.sheet import NewFigure, legend, set_ticks, set_words, sheet
+from jaxrl_bias.results.figures.sheet import NewFigure, legend, set_ticks, set_words, sheet, wrapped
 from jaxrl_bias.results.figures.style import TRUTH, Look, vary
 from jaxrl_bias.results.final import Estimate
 
@@ -35,6 +35,7 @@ class Panel(NamedTuple):
     ticks: Mapping[float, str] | None = None
     logarithmic: bool = False  # in x
     is_share: bool = False  # y lies between 0 and 1
+    cautions: Sequence[str] = ()  # for the note above the figure
 
 
 def draw_rows(
@@ -45,7 +46,8 @@ def draw_rows(
     share_y: bool = False,
 ) -> Figure:
     """Words that repeat those to their left are left out."""
-    key = _key([panel for row in rows for panel in row])
+    panels = [panel for row in rows for panel in row]
+    key, note = _key(panels), _note(note, panels)
     figure, axes = sheet([len(row) for row in rows], key, new_figure, width, note, share_y)
     for row, row_axes in zip(rows, axes, strict=True):
         for i, (panel, ax) in enumerate(zip(row, row_axes, strict=True)):
@@ -70,7 +72,11 @@ def draw_together(ax: Axes, panels: Sequence[Panel], note: str = "") -> None:
         panel = panel._replace(title="", subtitle="", series=series, truths=truths)
     _draw(ax, panel)
     key = _key([panel])
-    legend(ax, key, note, fontsize="small", ncols=1 + len(key) // 12)
+    legend(ax, key, wrapped(_note(note, panels)), fontsize="small", ncols=1 + len(key) // 12)
+
+
+def _note(note: str, panels: Sequence[Panel]) -> str:
+    return " ".join([note, *dict.fromkeys(c for panel in panels for c in panel.cautions)]).strip()
 
 
 def _key(panels: Sequence[Panel]) -> dict[str, Look]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, combinations
 
+import numpy as np
 import xarray as xr
 
 from jaxrl_bias.results.dataset import TABLE, swept_names
@@ -15,7 +16,7 @@ from jaxrl_bias.results.figures.sheet import FULL_WIDTH, in_rows
 from jaxrl_bias.results.figures.style import Plate
 from jaxrl_bias.results.figures.sweeps import sweep_panels
 from jaxrl_bias.results.figures.values import value_panels
-from jaxrl_bias.results.final import ending, measured_metrics
+from jaxrl_bias.results.final import ending, lacks_rmse, measured_metrics
 from jaxrl_bias.results.naming import (
     metric_title,
     panel_labels,
@@ -23,15 +24,23 @@ from jaxrl_bias.results.naming import (
     setting_title,
     swept_values,
 )
+from jaxrl_bias.results.sizes import uncancelled
 
 _MOST_DETAILED_PANELS = 5
 _SAMPLED_PANELS = 3
 _BANDS = "Lines are means over seeds, and bands their 95% intervals."
+_READINGS = {
+    "regret": "Regret is what the greedy policy loses against the best one.",
+    "absolute_bias": "Absolute bias is taken start by start, so that starts cannot cancel.",
+    "bias": "Errors of opposite sign cancel in the bias, but not in the RMSE.",
+    "return_rmse": "The RMSE against returns includes their noise.",
+}
 
 
 def agent_plates(dataset: xr.Dataset) -> Iterator[Plate]:
+    dataset = uncancelled(dataset)
     measured = measured_metrics(dataset)
-    headline = _headline_metrics(measured)
+    headline = _headline_metrics(dataset, measured)
     if not measured:
         return
     detailed = _all_or_sample(dataset, _MOST_DETAILED_PANELS)
@@ -40,7 +49,9 @@ def agent_plates(dataset: xr.Dataset) -> Iterator[Plate]:
         yield _by_start(dataset, measured, detailed)
     varied = [name for name in swept_names(dataset) if len(swept_values(dataset, name)) > 1]
     if pair := _map_settings(dataset, varied):
-        yield from (_map(dataset, metric, *pair) for metric in headline if metric != "bias")
+        yield from (
+            _map(dataset, metric, *pair) for metric in headline if not metric.endswith("bias")
+        )
     yield from (_sweep(dataset, headline, setting) for setting in varied)
     if f"{TABLE}_mean" in dataset and "q_star" in dataset:
         yield from _values(dataset, detailed)
@@ -49,9 +60,12 @@ def agent_plates(dataset: xr.Dataset) -> Iterator[Plate]:
         yield _diagnostics(dataset, rest, detailed)
 
 
-def _headline_metrics(measured: Sequence[str]) -> list[str]:
+def _headline_metrics(dataset: xr.Dataset, measured: Sequence[str]) -> list[str]:
     """The errors, which are only ever shown together, and the best measure of performance."""
-    errors = [name for name in ("bias", "rmse") if name in measured]
+    stand_in = ["return_rmse"] if "return_rmse" in measured and lacks_rmse(dataset) else []
+    errors = [name for name in ("absolute_bias", "bias", "rmse", *stand_in) if name in measured]
+    if "regret" in measured:
+        return ["regret", *errors, *{"eval_return"}.intersection(measured)]
     scores = ("optimal_action", "eval_return", "return", "diverged")
     return errors + [name for name in scores if name in measured][:1]
 
@@ -65,8 +79,8 @@ def _all_or_sample(dataset: xr.Dataset, most: int, without: Sequence[str] = ()) 
 def _overview(dataset: xr.Dataset, metrics: Sequence[str]) -> Plate:
     selection = _all_or_sample(dataset, MOST_PANELS)
     figure = draw_rows(_curve_rows(dataset, metrics, selection), selection.note)
-    caption = f"{_BANDS} Errors of opposite sign cancel in the bias, but not in the RMSE."
-    return Plate("overview", "Overview", caption if "bias" in metrics else _BANDS, figure)
+    caption = " ".join([_BANDS, *(_READINGS[metric] for metric in metrics if metric in _READINGS)])
+    return Plate("overview", "Overview", caption, figure)
 
 
 def _by_start(dataset: xr.Dataset, measured: Sequence[str], selection: Selection) -> Plate:
@@ -89,7 +103,8 @@ def _values(dataset: xr.Dataset, selection: Selection) -> Iterator[Plate]:
 def _sweep(dataset: xr.Dataset, metrics: Sequence[str], setting: str) -> Plate:
     selection = _all_or_sample(dataset, _MOST_DETAILED_PANELS, without=[setting])
     columns = [sweep_panels(dataset, metric, setting, selection) for metric in metrics]
-    figure = draw_rows(list(zip(*columns, strict=True)), selection.note)
+    rows = [[panel for panel in row if _has_figures(panel)] for row in zip(*columns, strict=True)]
+    figure = draw_rows([row for row in rows if row] or [columns[0][:1]], selection.note)
     caption = "Final means with their 95% intervals."
     if not all(setting_texts(dataset, setting)):
         caption += f" Level lines are the agents that do not sweep {setting}."
@@ -125,6 +140,10 @@ def _curve_rows(
     lines = (chain(*[panels[place] for panels in by_metric]) for place in selection.panels)
     filled = [[panel for panel in line if panel.series] for line in lines]
     return [row for line in filled if line for row in in_rows(line, 3)]
+
+
+def _has_figures(panel: Panel) -> bool:
+    return any(np.isfinite(series.y.mean).any() for series in panel.series)
 
 
 def _map_settings(dataset: xr.Dataset, varied: Sequence[str]) -> tuple[str, str] | None:

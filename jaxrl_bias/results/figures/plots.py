@@ -1,7 +1,7 @@
 """Figures for scripts and notebooks.
 
 Each function draws on `ax` and returns it, or without one returns a new pyplot figure. Keywords
-pick configurations: `agent="EBQL"`, `env="chain"`, `members=[3, 10]`.
+pick configurations: `agent="EBQL"`, `env="chain"`, `members=[3, 10]`. So does any xarray selection.
 """
 
 from itertools import chain
@@ -11,7 +11,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxrl_bias.core.errors import match_name, require
+from jaxrl_bias.core.errors import require
 from jaxrl_bias.results.dataset import metric_names, swept_names
 from jaxrl_bias.results.figures.curves import curve_panels
 from jaxrl_bias.results.figures.maps import draw_map, draw_maps, find_leads
@@ -21,10 +21,12 @@ from jaxrl_bias.results.figures.sheet import in_rows
 from jaxrl_bias.results.figures.style import styled
 from jaxrl_bias.results.figures.sweeps import sweep_panels
 from jaxrl_bias.results.naming import match_setting
+from jaxrl_bias.results.scores import Source, agent_results, match_metric
 
 
-def plot(dataset: xr.Dataset, metric: str, ax: Axes | None = None, **which: Any) -> Axes | Figure:
+def plot(dataset: Source, metric: str, ax: Axes | None = None, **which: Any) -> Axes | Figure:
     """A metric's mean and 95% interval over training, with a panel for each environment."""
+    dataset = agent_results(dataset)
     metric, selection = _metric(dataset, metric), select(dataset, which)
     panels = list(chain(*curve_panels(dataset, metric, selection).values()))
     require(panels, f"{metric} has no values for these configurations")
@@ -32,18 +34,20 @@ def plot(dataset: xr.Dataset, metric: str, ax: Axes | None = None, **which: Any)
 
 
 def plot_sweep(
-    dataset: xr.Dataset, metric: str, setting: str, ax: Axes | None = None, **which: Any
+    dataset: Source, metric: str, setting: str, ax: Axes | None = None, **which: Any
 ) -> Axes | Figure:
     """A final metric against a swept setting. Agents without that setting are levels."""
+    dataset = agent_results(dataset)
     metric, setting = _scalar_metric(dataset, metric), _setting(dataset, setting)
     selection = select(dataset, which, without=[setting])
     return _show(sweep_panels(dataset, metric, setting, selection), selection.note, ax)
 
 
 def plot_map(
-    dataset: xr.Dataset, metric: str, x: str, y: str, ax: Axes | None = None, **which: Any
+    dataset: Source, metric: str, x: str, y: str, ax: Axes | None = None, **which: Any
 ) -> Axes | Figure:
     """Which agent ends best over two swept settings; for one agent, the metric itself."""
+    dataset = agent_results(dataset)
     metric, x, y = _scalar_metric(dataset, metric), _setting(dataset, x), _setting(dataset, y)
     require(x != y, f"a map needs two different settings, got {x!r} twice")
     found = find_leads(dataset, metric, x, y, which)
@@ -69,9 +73,12 @@ def _pyplot_figure(**options: Any) -> Figure:
 
 
 def _metric(dataset: xr.Dataset, name: str) -> str:
-    kind = dataset.attrs["kind"]
-    require(kind == "agents", f"the {kind} study has no agents' curves; its report has its figures")
-    return match_name(name, metric_names(dataset), "metric")
+    offered = metric_names(dataset)
+    require(
+        name in offered or not name.endswith(("_by_start", "_by_member")),
+        f"there is no {name} here: these runs have none, or a selection of seeds has left it out",
+    )
+    return match_metric(name, offered, [dataset])
 
 
 def _scalar_metric(dataset: xr.Dataset, name: str) -> str:

@@ -29,6 +29,9 @@ class Selection(NamedTuple):
     looks: dict[str, Look]  # by series
     note: str  # what was left out for want of room
 
+    def configs(self) -> list[int]:
+        return [config for own in self.panels.values() for config in chain(*own.values())]
+
 
 def select(
     dataset: xr.Dataset,

@@ -45,7 +45,8 @@ def sheet(
     inner_width = (width - _LEFT - _RIGHT + gap) / columns - gap
     inner_height = min(max(0.75 * inner_width, 1.3), 2.4)
     grid_height = rows * (_ABOVE + inner_height + _BELOW)
-    height = grid_height + _LINE * (key_rows + bool(note)) + 0.06
+    note = wrapped(note, width)
+    height = grid_height + _LINE * (key_rows + len(note.splitlines())) + 0.06
 
     figure = new_figure(figsize=(width, height), layout="none")
     grid = figure.add_gridspec(
@@ -73,6 +74,10 @@ def sheet(
     return figure, axes
 
 
+def wrapped(note: str, width: float = _WIDEST_CELL) -> str:
+    return textwrap.fill(note, int(width / _LETTER))
+
+
 def legend(owner: Figure | Axes, key: Mapping[str, Look], note: str = "", **placement: Any) -> None:
     if not key and not note:
         return
@@ -80,6 +85,7 @@ def legend(owner: Figure | Axes, key: Mapping[str, Look], note: str = "", **plac
     box = owner.legend(
         handles, [""] * len(key), title=note, handlelength=3, columnspacing=1.4, **placement
     )
+    box.get_title().set_parse_math(False)
     for text, label in zip(box.get_texts(), key, strict=True):
         text.set(text=label, parse_math=False)
 

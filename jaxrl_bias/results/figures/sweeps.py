@@ -5,6 +5,8 @@ from itertools import chain
 import numpy as np
 import xarray as xr
 
+from jaxrl_bias.core.errors import require
+from jaxrl_bias.results.cautions import figure_cautions
 from jaxrl_bias.results.figures.curves import blank_panel
 from jaxrl_bias.results.figures.panels import Panel, Series
 from jaxrl_bias.results.figures.selection import Selection
@@ -22,6 +24,7 @@ def sweep_panels(
     x_label, values = setting_title(setting), swept_values(dataset, setting)
     is_number = dataset[setting].dtype.kind in "iuf" and not np.isinf(dataset[setting]).any()
     positions = {text: float(text) if is_number else i for i, text in enumerate(values)}
+    require(values, f"none of these configurations has the setting {setting}")
     numbers = np.array(list(positions.values()))
     logarithmic = bool(numbers[0] > 0 and _closest(np.log(numbers)) > 1.5 * _closest(numbers))
     named = _apart(np.log(numbers) if logarithmic else numbers)
@@ -35,9 +38,13 @@ def sweep_panels(
         x = np.array([positions[texts[config]] for config in configs])
         return Series(label, look, x, final.at(configs), separate=True)
 
+    cautions = figure_cautions(dataset, metric, selection.configs(), final=True)
     return [
         blank_panel(dataset, metric, list(chain(*own.values())), place, x_label)._replace(
-            series=list(map(series, own, own.values())), ticks=ticks, logarithmic=logarithmic
+            series=list(map(series, own, own.values())),
+            ticks=ticks,
+            logarithmic=logarithmic,
+            cautions=cautions,
         )
         for place, own in selection.panels.items()
     ]

@@ -3,6 +3,7 @@
 import numpy as np
 import xarray as xr
 
+from jaxrl_bias.results.cautions import figure_cautions
 from jaxrl_bias.results.dataset import TABLE
 from jaxrl_bias.results.figures.panels import Panel, Series
 from jaxrl_bias.results.figures.selection import Selection
@@ -15,12 +16,12 @@ _MOST_NAMED = 25
 def value_panels(dataset: xr.Dataset, selection: Selection) -> list[Panel]:
     """A panel for each environment whose table was kept."""
     learnt, truths = estimate(dataset, TABLE), dataset["q_star"].values
-    panels = []
+    panels, cautions = [], figure_cautions(dataset, TABLE, selection.configs())
     for place, own in selection.panels.items():
         tables = {label: learnt.at(configs[0]) for label, configs in own.items()}
         truth = truths[next(iter(own.values()))[0]]
         if np.isfinite(truth).any():
-            panels.append(_panel(place, tables, truth, selection.looks))
+            panels.append(_panel(place, tables, truth, selection.looks)._replace(cautions=cautions))
     return panels
 
 
