@@ -1,5 +1,6 @@
 """Process-wide settings that only the command line may make, before JAX starts."""
 
+import atexit
 import gc
 import logging
 import os
@@ -15,6 +16,7 @@ from jaxrl_bias.core.errors import UserError
 
 def start_process() -> None:
     gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
+    atexit.register(gc.freeze)  # or Python would search them all for garbage as it exits
     stdout: Any = sys.stdout
     stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character is no error
     log = logging.getLogger("jaxrl_bias")

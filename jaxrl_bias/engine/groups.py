@@ -54,10 +54,10 @@ class Group:
 
     @functools.cached_property
     def metrics(self) -> dict[str, tuple[int, ...]]:
-        """Each metric's shape, in the order of a packed record: the scalars first."""
+        """Each metric's shape, in the order of a packed record."""
         with located(f"agents.{self.first.label}"):
             _, shapes = jax.eval_shape(records.record, self.first.task, self.run, True, True)
-        return {name: shapes[name].shape for name in sorted(shapes, key=lambda n: shapes[n].ndim)}
+        return {name: shapes[name].shape for name in records.in_order(shapes)}
 
     @property
     def scalars(self) -> list[str]:

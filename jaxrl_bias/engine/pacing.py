@@ -51,6 +51,9 @@ class Chore:
     def is_due(self) -> bool:
         return time.monotonic() >= self._due
 
+    def postpone(self, seconds: float) -> None:
+        self._due += seconds
+
     @contextmanager
     def doing(self) -> Iterator[None]:
         began = time.monotonic()

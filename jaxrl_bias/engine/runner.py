@@ -56,13 +56,20 @@ class Runner:
         for plan in layouts:
             waves = waves_of(self.sweep, plan)
             if first := next(waves, None):
-                log.info("Compiling")
-                first.compile()
+                self._compile(first)
                 with pacing.deferred_signals() as signals:
                     pace = pacing.Pace()
                     for wave in itertools.chain([first], waves):
                         with simulators.released_after():
                             self._train(wave, pace, layouts, signals)
+
+    def _compile(self, wave: Wave) -> None:
+        """Compiling makes nothing to save or to show, so it brings no chore nearer."""
+        log.info("Compiling")
+        began = time.monotonic()
+        wave.compile()
+        for chore in (self.saving, self.publishing):
+            chore.postpone(time.monotonic() - began)
 
     def _train(
         self, wave: Wave, pace: pacing.Pace, layouts: list[Layout], signals: list[int]

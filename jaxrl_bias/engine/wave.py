@@ -4,6 +4,7 @@ import bisect
 import functools
 import hashlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -128,10 +129,10 @@ class Wave:
         """Compile the program now, so that training's clock and signals need not wait for it."""
         program = self.program
         legs = [part.legs(0, 0) for part in self.parts]
-        program.start = program.start.lower(program.tasks, self.lanes).compile()
-        program.advance = program.advance.lower(
-            program.tasks, self.lanes, self.shapes(), legs
-        ).compile()
+        with ThreadPoolExecutor(1) as pool:  # XLA compiles one while Python traces the other
+            start = pool.submit(program.start.lower(program.tasks, self.lanes).compile)
+            advance = program.advance.lower(program.tasks, self.lanes, self.shapes(), legs)
+            program.advance, program.start = advance.compile(), start.result()
 
     def shapes(self) -> list[Run]:
         """The shapes of its state."""

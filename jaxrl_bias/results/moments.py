@@ -36,10 +36,10 @@ class Moments(NamedTuple):
     @classmethod
     def from_device(cls, reduced: np.ndarray) -> "Moments":
         """Finish what `reduce` began."""
-        finite, infinite, pivot, scale, first, second = np.asarray(reduced, np.float64)
-        shift = first / np.maximum(finite, 1)
+        size, infinite, pivot, scale, first, second = np.asarray(reduced, np.float64)
+        shift = first / np.maximum(size, 1)
         squares = np.where(infinite, np.inf, scale**2 * np.maximum(second - first * shift, 0))
-        return cls(finite + infinite, pivot + scale * shift, squares, infinite)
+        return cls(size, pivot + scale * shift, squares, infinite)
 
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both samples together (Chan, Golub and LeVeque)."""
@@ -67,14 +67,12 @@ def reduce(values: Array, counted: Array) -> Array:
     They are taken about a rough mean and on a scale of one, so that float32 neither loses a small
     spread beside a large offset nor overflows.
     """
-    counted = jnp.expand_dims(counted, range(1, values.ndim))
-    is_infinite, counted = counted & jnp.isinf(values), counted & jnp.isfinite(values)
-    size = counted.sum(0).astype(values.dtype)
-    pivot = jnp.where(counted, values / size, 0).sum(0)
-    deviations = jnp.where(counted, values - pivot, 0)
+    counted = jnp.expand_dims(counted, range(1, values.ndim)) & ~jnp.isnan(values)
+    # Sums are stacked, because each reduction is several kernels to compile.
+    terms = jnp.stack([jnp.ones_like(values), jnp.isinf(values), values / len(values)])
+    size, infinite, share = jnp.where(counted, terms, 0).sum(1)
+    pivot = share * (len(values) / jnp.maximum(size, 1))
+    deviations = jnp.where(counted & (infinite == 0), values - pivot, 0)
     scale = jnp.abs(deviations).max(0)
     scaled = deviations / jnp.where(scale > 0, scale, 1)
-    pivot += jnp.where(is_infinite, values, 0).sum(0)
-    return jnp.stack(
-        [size, is_infinite.sum(0), pivot, scale, scaled.sum(0), jnp.square(scaled).sum(0)]
-    )
+    return jnp.stack([size, infinite, pivot, scale, *jnp.stack([scaled, scaled**2]).sum(1)])

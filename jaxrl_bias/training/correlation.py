@@ -1,5 +1,6 @@
 """Whether an ensemble is one: how alike its members' errors are."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -18,7 +19,7 @@ def member_correlation(errors: Array, scored: Array | None = None, noise: Scalar
     mean = errors.mean(1, where=scored, keepdims=True)
     centred = errors - mean
     variance = jnp.square(centred).mean(1, where=scored, keepdims=True) - noise
-    scale = jnp.where(variance > jnp.square(_ROUNDING * mean), variance**-0.5, jnp.nan)
+    scale = jnp.where(variance > jnp.square(_ROUNDING * mean), jax.lax.rsqrt(variance), jnp.nan)
     # The variance of a sum is the sum of all covariances, so no two members need be paired.
     total = jnp.square((scale * centred).sum(0)).mean(where=scored) - noise * scale.sum() ** 2
     return jnp.clip((total - members) / (members * (members - 1)), -1, 1)

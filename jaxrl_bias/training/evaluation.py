@@ -16,7 +16,7 @@ from jaxrl_bias.training.correlation import member_correlation
 from jaxrl_bias.training.rollouts import Pairs, Player
 from jaxrl_bias.training.task import Evaluation
 
-_ROUND = 32  # continuations that are played side by side
+_ROUND = 16  # continuations that are played side by side
 _PRECISION = 0.1  # the relative standard error of a squared error at which they stop
 
 

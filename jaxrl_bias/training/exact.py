@@ -30,23 +30,31 @@ def exact_metrics(rule: Rule, table: Array, env: Solved, key: Array) -> dict[str
     target_error = (
         _next_values(rule, table[states], legal[states], states, key) - truth.v[states, None]
     )
-    bootstrapped, scored = truth.successor[states, None], env.scored_pairs()
-    sizes = {f"absolute_{name}": jnp.abs(by_state[name]) for name in ("bias", "value_error")}
-    metrics = {
-        name: jnp.where(start > 0, start * x, 0).sum() for name, x in (by_state | sizes).items()
-    }
+    scored = env.scored_pairs()
+    at_starts = by_state | {f"absolute_{n}": jnp.abs(by_state[n]) for n in ("bias", "value_error")}
+    metrics = _means(at_starts, start)
     if env.shown_starts:
         shown = np.array(env.shown_starts)
         metrics |= {f"{name}_by_start": x[shown] for name, x in by_state.items()}
     if rule.members > 1:
         errors = (table.mean(3).swapaxes(0, 1) - truth.q).reshape(rule.members, -1)
         metrics["member_correlation"] = member_correlation(errors, scored.ravel())
+    of_targets = {
+        "target_bias": target_error.mean(1),
+        "absolute_target_bias": jnp.abs(target_error.mean(1)),
+        "target_rmse": jnp.square(target_error).mean(1),
+    }
+    metrics |= _means(of_targets, truth.successor[states])
     return metrics | {
         "rmse": jnp.sqrt(jnp.square(error).mean(where=scored)),
-        "target_bias": target_error.mean(where=bootstrapped),
-        "absolute_target_bias": jnp.abs(target_error.mean(1)).mean(where=bootstrapped[:, 0]),
-        "target_rmse": jnp.sqrt(jnp.square(target_error).mean(where=bootstrapped)),
+        "target_rmse": jnp.sqrt(metrics["target_rmse"]),
     }
+
+
+def _means(by_state: dict[str, Array], weights: Array | np.ndarray) -> dict[str, Array]:
+    """Weighted means over states, in one reduction: each is several kernels to compile."""
+    weighted = jnp.where(weights > 0, weights * jnp.stack(list(by_state.values())), 0)
+    return dict(zip(by_state, weighted.sum(1) / weights.sum(), strict=True))
 
 
 def _next_values(rule: Rule, table: Array, legal: Array, states: Array, key: Array) -> Array:

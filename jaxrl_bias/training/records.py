@@ -1,8 +1,13 @@
 """A record: every metric of a run at one time."""
 
+import functools
+from collections.abc import Mapping
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from jaxrl_bias.agents.base import DeepAgent
 from jaxrl_bias.core.control import only_if, select
@@ -21,16 +26,15 @@ Metrics = dict[str, Array]  # scalars, or vectors named `<metric>_by_<axis>`
 @jax.jit
 def record(task: Task, run: Run, recorded: Scalar, evaluated: Scalar) -> tuple[Run, Metrics]:
     """Measure a run. Unless `recorded`, its totals run on into the next record."""
-    metrics = _measure(task, run, recorded, evaluated)
-    overflowed = jnp.stack([jnp.isinf(x).any() for x in metrics.values()]).any()
+    metrics = _measure(task, run, evaluated)
+    overflowed = functools.reduce(jnp.logical_or, (jnp.isinf(x).any() for x in metrics.values()))
     diverged = run.diverged | overflowed | ~task.agent.is_finite(run.agent)
     if isinstance(task.env, Solved):  # a traced task that has no Q* could not raise an error
         diverged |= jnp.isnan(task.env.truth.v[0])
     if task.metrics:
         taken = [*metrics, "diverged"]
         metrics |= only_if(recorded, lambda: _users_metrics(task, run, taken), jnp.nan)
-    metrics = {name: jnp.where(diverged, jnp.nan, x) for name, x in metrics.items()}
-    metrics["diverged"] = diverged.astype(jnp.float32)
+    metrics = _missing_if(diverged, metrics | {"diverged": diverged.astype(jnp.float32)})
 
     totals = run.returns, run.diagnostics, run.openings and run.openings.finished
     returns, diagnostics, finished = jax.tree.map(lambda x: jnp.where(recorded, 0, x), totals)
@@ -43,21 +47,28 @@ def record(task: Task, run: Run, recorded: Scalar, evaluated: Scalar) -> tuple[R
     ), metrics
 
 
-def _measure(task: Task, run: Run, recorded: Scalar, evaluated: Scalar) -> Metrics:
+def in_order(metrics: Mapping[str, Any]) -> list[str]:
+    """The names in the order of a packed record: the scalars first."""
+    return sorted(metrics, key=lambda name: (metrics[name].ndim, name))
+
+
+def _missing_if(diverged: Array, metrics: Metrics) -> Metrics:
+    """Masked as one vector in its packed order, which compiles much faster than one by one."""
+    names = in_order(metrics)
+    figures, unravel = ravel_pytree([metrics[name] for name in names])
+    is_missing = diverged & (jnp.arange(len(figures)) != names.index("diverged"))
+    return dict(zip(names, unravel(jnp.where(is_missing, jnp.nan, figures)), strict=True))
+
+
+def _measure(task: Task, run: Run, evaluated: Scalar) -> Metrics:
     agent, env = current_agent(task, run), task.env
     key = jax.random.fold_in(run.stream(MEASURING), run.steps)
     metrics = run.episode_metrics()
     if isinstance(env, Solved):
-        metrics |= only_if(
-            recorded,
-            lambda: exact_metrics(agent.rule, agent.table(run.agent, env), env, key),
-            jnp.nan,
-        )
-        metrics["regret"] = only_if(
-            evaluated if is_costly(env) else recorded,
-            lambda: regret(acting_values(agent.rule, agent.table(run.agent, env)), env),
-            jnp.nan,
-        )
+        table = agent.table(run.agent, env)
+        metrics |= exact_metrics(agent.rule, table, env, key)
+        lost = functools.partial(regret, acting_values(agent.rule, table), env)
+        metrics["regret"] = only_if(evaluated, lost, jnp.nan) if is_costly(env) else lost()
     elif isinstance(agent, DeepAgent) and task.evaluation.episodes:
         metrics |= only_if(
             evaluated, lambda: evaluate(agent, run.agent, env, task.evaluation, key), jnp.nan

@@ -4,7 +4,6 @@ It is the value of that policy in a task whose rewards are the gaps V* − Q*. T
 negative, so nothing cancels, and float32 keeps its precision even where V* is large.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -87,9 +86,9 @@ def _by_squaring(chain: Chain, next_state: Array, last: Array, steps: Array) -> 
         steps, (moves, ends, gaps), total = carry
         # Rows that summed to one plus a rounding error would grow with every squaring.
         moves *= ((1 - ends) / jnp.maximum(moves.sum(1), 1e-30))[:, None]
-        then = functools.partial(jnp.matmul, moves, precision="highest")
-        doubled = Chain(then(moves), ends + then(ends), gaps + then(gaps))
-        return steps // 2, doubled, jnp.where(steps % 2 == 1, gaps + then(total), total)
+        after = jnp.matmul(moves, jnp.column_stack([moves, ends, gaps, total]), precision="highest")
+        doubled = Chain(after[:, :states], ends + after[:, -3], gaps + after[:, -2])
+        return steps // 2, doubled, jnp.where(steps % 2 == 1, gaps + after[:, -1], total)
 
     matrix = jnp.zeros((states, states)).at[rows, next_state].add(chain.moves)
     steps, chain, total = jax.lax.while_loop(

@@ -121,6 +121,7 @@ class Player(NamedTuple):
         parameters = self.agent.parameters(self.state)
         return self.agent.policy(parameters, self.env, position.observation, greedy, key)
 
+    @jax.jit  # a game takes seconds to trace, and four loops play it
     def _move(self, position: Position, action: Array, key: Array) -> tuple[Position, Outcome]:
         state, outcome = self.env.receive(self.env.send(position.env, action, key))
         return Position(state, outcome.observation), outcome
