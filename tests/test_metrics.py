@@ -132,6 +132,13 @@ def test_every_run_counts_in_the_grid_worlds_return(tmp_path):
     assert (last["return_count"] == 200).all() and (last["optimal_action_count"] == 200).all()
 
 
+def test_optimal_action_is_kept_for_each_start():
+    # A frozen agent picks at random. One of two actions is optimal in state 0, and both in state 1.
+    env = FiniteMDP(next_state=0, reward=[[1, 0], [1, 1]], terminated=True, start=[0.5, 0.5])
+    _, metrics = jb.train(Tabular(learning_rate=0.0), env, KEY, episodes=40_000, records=1)
+    np.testing.assert_allclose(metrics["optimal_action_by_start"][0], [0.5, 1], atol=0.015)
+
+
 def test_optimal_action_counts_exploration_and_regret_does_not():
     env = FiniteMDP(next_state=0, reward=[[1, 0]], terminated=True)
     _, metrics = jb.train(Tabular(epsilon=0.5), env, KEY, episodes=40_000, records=2)

@@ -49,14 +49,27 @@ main()
 ONE_DEVICE = {"JAX_NUM_CPU_DEVICES": "1"}
 
 
-def test_a_task_that_holds_an_empty_array_compiles_for_several_devices(write, command):
-    # gymnax's SpaceInvaders has such constants, and they crashed the compiler of jax 0.11.
+HOLLOW = """
+import jax.numpy as jnp
+import probes
+
+class Hollow(probes.Fleeting):
+    def reset_env(self, key, params):
+        return jnp.zeros(1), jnp.zeros(0)
+"""
+
+
+@pytest.mark.parametrize("env", ["gymnax/SpaceInvaders-MinAtar", "hollow:Hollow"])
+def test_a_task_that_holds_an_empty_array_compiles_for_several_devices(write, command, env):
+    # As a constant or as state, one crashed the compiler of jax 0.11.
+    write("hollow.py", HOLLOW)
     write(
         "e.toml",
-        'steps = 2\nseeds = 4\nenv.name = "gymnax/SpaceInvaders-MinAtar"\n'
+        f'steps = 2\nseeds = 4\nenv.name = "{env}"\n'
         "evaluation.episodes = 0\nagents.DQN.replay_capacity = 10",
     )
-    command("run", "e.toml", "--no-report", JAX_NUM_CPU_DEVICES="2")
+    tests = str(Path(__file__).parent)
+    command("run", "e.toml", "--no-report", JAX_NUM_CPU_DEVICES="2", PYTHONPATH=tests)
 
 
 def test_a_run_ends_with_a_table_and_a_report_and_compiles_only_once(write, command):

@@ -64,11 +64,12 @@ class Program:
 
     def _jit(self, name: str, of_group: Callable[..., Any], *specs: PartitionSpec) -> Any:
         def of_all(*arguments: Any) -> list[Any]:
+            # An empty input of a shard_map crashes the compiler of jax 0.11. So none is read, and
+            # the inner jit below keeps a task's constants from becoming inputs.
+            arguments = jax.tree.map(lambda x: x if x.size else jnp.zeros_like(x), arguments)
             return list(map(of_group, self.groups, *arguments))
 
         of_all.__name__ = name
-        # The inner jit keeps a task's constant arrays to itself. They would otherwise become inputs
-        # of the shard_map, and an empty array among those crashes the compiler of jax 0.11.
         sharded = jax.shard_map(
             jax.jit(of_all),
             mesh=self.mesh,

@@ -74,7 +74,8 @@ def _measure(task: Task, run: Run, evaluated: Scalar) -> Metrics:
             evaluated, lambda: evaluate(agent, run.agent, env, task.evaluation, key), jnp.nan
         )
     metrics |= {name: mean.value() for name, mean in run.diagnostics.items()}
-    return metrics | {f"adapted_{name}": getattr(agent.rule, name) for name in agent.rule.adapts}
+    adapted = {f"adapted_{name}": getattr(agent.rule, name) for name in agent.rule.adapts}
+    return metrics | jax.tree.map(jnp.float32, adapted)
 
 
 def _users_metrics(task: Task, run: Run, taken: list[str]) -> Metrics:
