@@ -115,6 +115,14 @@ class Clock(Constant):
         return spaces.Discrete(2)
 
 
+class Countdown(Clock):
+    """Ends after three steps."""
+
+    def step_env(self, key, state, action, params):
+        observation, state, reward, _, info = super().step_env(key, state, action, params)
+        return observation, state, reward, state.time == 3, info
+
+
 class PaysTheAction(Constant):
     def reward(self, state, action, params):
         return params.pay * action[0]

@@ -100,6 +100,26 @@ def test_pairs_end_at_the_time_limit_and_their_returns_do_not(noise):
     )
 
 
+@pytest.mark.parametrize("time_limit", [3, 4, 50, 1_000])
+def test_a_time_limit_that_is_never_reached_changes_nothing(time_limit):
+    # The returns are 3, 2 and 1, so the errors are 3, 0 and 0.
+    env = make(probes.Countdown, discount=1.0, time_limit=time_limit)
+    metrics = readings(Preset(weights=((6.0, 2.0, 1.0, 0.0),)), env, 1)
+    assert (metrics["bias"][0], metrics["rmse"][0]) == pytest.approx((1, 3**0.5), abs=0.035)
+
+
+def test_episodes_that_end_and_that_are_cut_short_weigh_as_in_training():
+    class Aging(probes.Clock):
+        def step_env(self, key, state, action, params):
+            observation, state, reward, _, info = super().step_env(key, state, action, params)
+            return observation, state, reward, jax.random.bernoulli(key), info
+
+    # Q^π is 2. The four steps up to the limit are visited 8 : 4 : 2 : 1. The last is wrong.
+    agent = Preset(level=2.0, weights=((0.0, 0.0, 0.0, 15.0),))
+    metrics = readings(agent, make(Aging, discount=1.0), 256)
+    assert_reads(metrics, 2**0.5, bias=1)
+
+
 def test_members_errors_are_correlated_without_the_noise_of_returns():
     # Errors (2, 2, −2, −2) and (2.8, −0.4, 0.4, −2.8) correlate at 0.6. With the returns' noise,
     # which both share, they would at 0.83.
@@ -150,8 +170,10 @@ def test_a_critic_of_states_is_not():
 def test_returns_of_both_signs_do_not_inflate_the_normalized_bias():
     # Returns are N(0, 1) at discount 0, so their mean is zero and their mean size √(2/π).
     env = make(probes.Fleeting, discount=0.0, pay=0.0, noise=1.0)
-    found = readings(Preset(level=1.0), env)["normalized_bias"]
-    np.testing.assert_allclose(found, np.sqrt(np.pi / 2), rtol=0.1)
+    found = readings(Preset(level=1.0), env, 512)["normalized_bias"] / np.sqrt(np.pi / 2)
+    # Of 2,000 independent returns, the mean has variance 1 and the relative size π/2 − 1.
+    assert found.mean() == pytest.approx(1, abs=0.004)
+    assert found.std() == pytest.approx(np.sqrt(np.pi / 2 / 2_000), rel=0.1)
     assert abs(readings(DQN(), make("gymnax/Catch-bsuite"), 8)["normalized_bias"]).max() < 1.5
 
 

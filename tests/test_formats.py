@@ -10,6 +10,7 @@ import xarray as xr
 
 import jaxrl_bias as jb
 from jaxrl_bias.results import store
+from jaxrl_bias.results.cautions import banners
 from jaxrl_bias.results.final import final_table
 from jaxrl_bias.results.report import write_report
 
@@ -66,6 +67,7 @@ def test_they_are_neither_reused_nor_pooled_with_new_ones(tmp_path):
 
 def test_format_ones_bias_ranks_nothing_where_chains_cancel():
     assert "bias" not in final_table(jb.load(TABLES))
+    assert "the report leaves them out" in str(list(banners(jb.load(TABLES))))
     with pytest.raises(jb.UserError, match="cancels between start states"):
         jb.compare(TABLES, metric="bias")
     assert jb.compare(TABLES).metric == "optimal_action"

@@ -59,9 +59,11 @@ def assert_alike(selected, alone, metrics=("regret", "bias")):
 
 def confirmed(best):
     grid = expand(best.experiment)
-    return str(grid.seeds), [
-        (c.label, c.env.std, c.task.agent.epsilon) for c in grid.configurations
-    ]
+    return (
+        str(grid.seeds),
+        grid.configurations[0].schedule.length,
+        [(c.label, c.env.std, c.task.agent.epsilon) for c in grid.configurations],
+    )
 
 
 def test_seeds(run, whole):
@@ -120,12 +122,25 @@ def test_a_start_keeps_its_name(whole):
 def test_some_variables_will_do(whole):
     selected = whole[["regret", "diverged", "recorded"]]
     assert str(jb.compare(selected)) == str(jb.compare(whole))
+    ours, theirs = (
+        drawn(jb.plot_sweep, d, "rmse", "std") for d in (whole.drop_dims("seed"), whole)
+    )
+    np.testing.assert_array_equal(ours[1], theirs[1])
+
+
+def test_seeds_whose_curves_were_not_kept_are_said_to_be_missing(run):
+    selected = run(curves_megabytes=0.01).sel(seed=slice(4, None))
+    for finding in (jb.compare(selected), jb.best(selected)):
+        assert "Of the seeds 0:12, only 0:7 have their own curves" in str(finding)
 
 
 @pytest.mark.parametrize(
     ("use", "cause"),
     [
         (lambda d: jb.compare(d[["regret"]]), "has dropped recorded, diverged"),
+        (lambda d: jb.best(d[["bias", "diverged", "recorded"]], "bias"), "cancels between"),
+        (lambda d: jb.best(d.isel(config=[0, 4])), "not all scored on the same tasks"),
+        (lambda d: jb.plot(d.isel(start=1, drop=True), "bias_by_start"), "there is no"),
         (lambda d: jb.compare(d["regret"]), "got a DataArray"),
         (lambda d: jb.compare(d.sel(seed=slice(50, None))), "holds no run"),
         (lambda d: jb.compare(d.sel(episode=slice(50, None))), "holds no record"),

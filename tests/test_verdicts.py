@@ -120,7 +120,7 @@ def test_infinite_values_are_counted_and_shown(tmp_path):
         return 1 / jnp.min(state.updates[0, :2])
 
     def run(out, seeds):
-        agents = {"A": {}, "B": {"epsilon": 0.5}}
+        agents = {"A": {}, "B": {"sweep": {"epsilon": [0.5]}}}
         source = jb.Experiment(
             episodes=4, records=1, seeds=seeds, env="chain", agents=agents, metrics={"odds": odds}
         )
@@ -137,6 +137,7 @@ def test_infinite_values_are_counted_and_shown(tmp_path):
     assert comparison.scores["mean"][0] == np.inf
     assert f"A on chain ({infinite} of 20)" in str(comparison)
     assert "where both are finite" in str(comparison)
+    assert f"A on chain ({infinite} of 20)" in str(jb.best(results, "odds"))
 
     run("a", "0:9"), run("b", "9:20")
     merged = jb.merge(tmp_path / "a", tmp_path / "b", out=tmp_path / "merged", report=False)
@@ -149,6 +150,11 @@ def test_infinite_values_of_both_signs_have_no_mean_and_stay_counted():
     both = up.merge(down).merge(Moments.of(np.ones(2), 0))
     assert (up.mean, down.mean, both.size, both.infinite) == (np.inf, -np.inf, 6, 2)
     assert np.isnan(both.mean)
+
+
+def test_a_metric_that_no_run_has_is_announced():
+    ((heading, _),) = banners(dataset(result("A", bias=[[NAN]]), result("B", bias=[[1.0]])))
+    assert heading == "There is no bias for A on chain."
 
 
 def test_clipping_is_announced():

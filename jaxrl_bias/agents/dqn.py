@@ -203,9 +203,8 @@ class DQN(ReplayAgent):
         )
         target = select(is_copied, online.parameters, state.target)
         state = DQNState(online, target, state.rows, priorities)
-        return state, {"loss": total} | of_targets | self.ensemble_diagnostics(
-            self._atoms(taken), following
-        )
+        of_ensemble = self.ensemble_diagnostics(self._atoms(taken), following)
+        return state, {"loss": total} | of_targets | of_ensemble
 
     def _learning_members(self, key: Array) -> Array:
         members = self.rule.members
@@ -245,11 +244,8 @@ class DQN(ReplayAgent):
 
         target = functools.partial(self._target, key=rule_key)
         targets, figures = jax.vmap(target)(selecting, outputs, legal, batch.reward, batch.discount)
-        return (
-            targets,
-            jax.vmap(at_best)(selecting, outputs, legal),
-            jax.tree.map(jnp.mean, figures),
-        )
+        best = jax.vmap(at_best)(selecting, outputs, legal)
+        return targets, best, jax.tree.map(jnp.mean, figures)
 
     def _target(
         self,
@@ -261,9 +257,8 @@ class DQN(ReplayAgent):
         key: Array,
     ) -> tuple[Array, Diagnostics]:
         if not self.categorical:
-            return losses.rule_target(
-                self.rule, selecting, outputs, legal, reward, discount, key
-            ), {}
+            atoms = losses.rule_target(self.rule, selecting, outputs, legal, reward, discount, key)
+            return atoms, {}
         # The rule mixes the members' probabilities, and the reward moves their support.
         mixed = losses.rule_target(self.rule, selecting, jax.nn.softmax(outputs), legal, 0, 1, key)
         support = self._support()

@@ -31,6 +31,15 @@ def override(document: Table, dotted: str, value: Any) -> None:
         _keep_cases(document, value if isinstance(value, list) else [value])
 
 
+def shorten(scope: Table, unit: str, length: int) -> None:
+    """End the runs of the document, or of one of its [when] tables, by `length` at the latest."""
+    key, records = _spelling(scope, unit), _spelling(scope, "records")
+    if key in scope:
+        scope[key] = min(scope[key], length)
+    if isinstance(scope.get(records), list):
+        scope[records] = [time for time in scope[records] if time <= length]
+
+
 def _set(table: Table, path: list[str], key: str, value: Any) -> None:
     for part in path:
         table = table.setdefault(_spelling(table, part), {})

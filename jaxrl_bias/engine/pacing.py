@@ -31,6 +31,10 @@ class Pace:
     """
 
     def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget the calls so far, as when steps are about to cost more."""
         self.ticks, self._shortest = 1, math.inf
 
     def adjust(self, done: int, seconds: float) -> None:

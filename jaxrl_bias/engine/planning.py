@@ -158,8 +158,8 @@ def _update_bytes(group: Group) -> int:
 
 def _simulator_bytes(task: Task) -> int:
     """Host simulators, for training and evaluation, compete for memory only with CPU devices."""
-    rollouts, _ = task.evaluation.rollouts(task.env)
-    return (1 + task.evaluation.episodes + rollouts) * task.env.host_bytes * machine.on_cpu()
+    _, parts = task.evaluation.rollout(task.env)
+    return (1 + task.evaluation.episodes * (1 + parts)) * task.env.host_bytes * machine.on_cpu()
 
 
 def _measuring_bytes(group: Group) -> int:
@@ -167,7 +167,7 @@ def _measuring_bytes(group: Group) -> int:
     task = group.first.task
     if isinstance(task.env, Solved):
         return regret.working_bytes(task.env)
-    pairs = math.prod(task.evaluation.rollouts(task.env))
+    pairs = task.evaluation.episodes * math.prod(task.evaluation.rollout(task.env))
     return 2 * pairs * bytes_of(group.run.episode) * task.env.is_pure
 
 

@@ -84,7 +84,7 @@ class Runner:
         while not wave.done:
             start = wave.tick
             if start in wave.dearer_at():
-                pace.ticks = 1
+                pace.restart()
             began = time.perf_counter()
             wave.advance(pace.ticks)
             pace.adjust(wave.tick - start, time.perf_counter() - began)

@@ -14,13 +14,13 @@ import xarray as xr
 
 from jaxrl_bias.core.errors import located, match_name, require
 from jaxrl_bias.engine.experiment import Experiment
-from jaxrl_bias.engine.overrides import subtable
+from jaxrl_bias.engine.overrides import shorten, subtable
 from jaxrl_bias.engine.tables import Table
-from jaxrl_bias.results.dataset import swept_names
+from jaxrl_bias.results.dataset import infinite_runs, swept_names, time_axis
 from jaxrl_bias.results.export import Tabulated, listing, number_text
 from jaxrl_bias.results.final import runs_begun
 from jaxrl_bias.results.migration import legacy_note
-from jaxrl_bias.results.naming import config_labels, setting_title, value_text
+from jaxrl_bias.results.naming import config_labels, panel_labels, setting_title, value_text
 from jaxrl_bias.results.scores import (
     Source,
     agent_results,
@@ -35,6 +35,7 @@ from jaxrl_bias.results.scores import (
 )
 from jaxrl_bias.results.seeds import Seeds
 from jaxrl_bias.results.sizes import ranked_by
+from jaxrl_bias.results.subsets import selection_note
 from jaxrl_bias.rules import RULES
 
 _COLUMNS = ["env", "agent", "settings", "score", "diverged", "tried", "edges"]
@@ -120,16 +121,24 @@ def _candidates(dataset: xr.Dataset, metric: str, window: str) -> pd.DataFrame:
         "label": config_labels(dataset),
         "config": range(dataset.sizes["config"]),
         "score": scores,
+        "task": panel_labels(dataset),
         "scored": scored,
+        "infinite": (infinite_runs(dataset, metric) * window_records(dataset, window)).max(1),
         "runs": runs_begun(dataset),
         "diverged": mean_scores(dataset, "diverged", "end"),
     })  # fmt: skip
     candidates = configs.groupby(["env", "agent", "label"], sort=False, as_index=False).agg(
         config=("config", "first"),
         score=("score", lambda scores: scores.mean(skipna=False)),
+        tasks=("task", frozenset),
         scored=("scored", "sum"),
+        infinite=("infinite", "sum"),
         runs=("runs", "sum"),
         diverged=("diverged", "mean"),
+    )
+    require(
+        candidates.groupby("env")["tasks"].nunique().max() == 1,
+        "these settings were not all scored on the same tasks; select the same tasks for each",
     )
     candidates["settings"] = [
         {
@@ -201,12 +210,17 @@ def _warnings(
         yield f"Runs diverged in {diverged}. A setting that diverged less wins, whatever its score."
     if unscored := names(candidates[candidates["score"].isna()]):
         yield f"Passed over for lack of a score: {unscored}."
-    partial = candidates[candidates["scored"].between(0, candidates["runs"], inclusive="neither")]
-    counts = (f"{r.label} on {r.env} ({r.scored:,} of {r.runs:,})" for r in partial.itertuples())
-    if fewer := listing(counts):
+
+    def counted(rows: pd.DataFrame, column: str) -> str:
+        counts = zip(rows["label"], rows["env"], rows[column], rows["runs"], strict=True)
+        return listing(f"{label} on {env} ({n:,} of {runs:,})" for label, env, n, runs in counts)
+
+    is_partial = candidates["scored"].between(0, candidates["runs"], inclusive="neither")
+    if fewer := counted(candidates[is_partial], "scored"):
         yield f"Scored over only the runs that have a {metric}, and did not diverge: {fewer}."
-    if note := legacy_note(dataset):
-        yield note
+    if infinite := counted(candidates[candidates["infinite"] > 0], "infinite"):
+        yield f"Infinite runs make a score infinite, and the first of equals wins: {infinite}."
+    yield from filter(None, (legacy_note(dataset), selection_note(dataset)))
 
 
 def _fresh_seeds(used: Seeds, wanted: int | str | range | None) -> Seeds:
@@ -243,7 +257,7 @@ def _confirmation(dataset: xr.Dataset, winners: pd.DataFrame, seeds: Seeds) -> E
 
 
 def _keep_selected(document: Table, dataset: xr.Dataset, winners: pd.DataFrame) -> None:
-    """Take out the agents, environments and swept values that a selection has left out."""
+    """Take out the agents, environments, swept values and times that a selection left out."""
     require(
         len(winners) == winners["env"].nunique() * winners["agent"].nunique(),
         "an experiment runs every agent in every environment; select the same agents in each",
@@ -252,8 +266,12 @@ def _keep_selected(document: Table, dataset: xr.Dataset, winners: pd.DataFrame) 
         setting_title(name): list(map(_as_written, dataset[name].values.tolist()))
         for name in swept_names(dataset, "env")
     }
+    unit = time_axis(dataset)
+    last = int(dataset[unit].max())
     _keep_keys(subtable(document, ["when"]), kept["name"])
     for scope in (document, *document.get("when", {}).values()):
+        if last < dataset.attrs["last_time"]:
+            shorten(scope, f"{unit}s", last)
         _keep_keys(subtable(scope, ["agents"]), winners["agent"].tolist())
         axes = subtable(scope, ["env", "sweep"])
         for key, values in axes.items():

@@ -12,8 +12,13 @@ from jaxrl_bias.results.migration import legacy_note
 from jaxrl_bias.results.naming import config_labels, metric_title, panel_labels
 from jaxrl_bias.results.seeds import Seeds
 from jaxrl_bias.results.sizes import SIGNED, cancels, size_name
+from jaxrl_bias.results.subsets import selection_note
 
 _MUCH_CLIPPED = 0.01  # of C51's target mass
+_UNMEASURABLE = {
+    "bias": "A return was still not whole after 20,000 steps. Lower the discount.",
+    "regret": "Above 2,048 states it is limited to 20,000 steps ahead. Lower the discount.",
+}
 
 
 def banners(dataset: xr.Dataset) -> Iterator[tuple[str, str]]:
@@ -46,6 +51,13 @@ def banners(dataset: xr.Dataset) -> Iterator[tuple[str, str]]:
                 f"{runs_begun(dataset).sum():,} runs.",
                 "They count in its mean, which is then not finite either.",
             )
+    for metric, cause in _UNMEASURABLE.items():
+        if dataset.attrs["complete"] and metric in dataset:
+            is_due = dataset[f"{metric}_squares"].notnull().values.any(1) & (
+                end.diverged < end.seeds
+            )
+            if lacking := _names(dataset, is_due & ~dataset[f"{metric}_count"].values.any(1)):
+                yield f"There is no {metric} for {lacking}.", cause
     if "clipped_share_mean" in dataset:
         is_clipped = final_estimate(dataset, "clipped_share").mean > _MUCH_CLIPPED
         if clipped := _names(dataset, is_clipped):
@@ -80,7 +92,7 @@ def figure_cautions(
         cautions.append(f"{title}: not drawn where it is infinite, as in up to {most:,} runs.")
     if metric in SIGNED and (cancels(dataset)[configs] & counts.any(1)).any():
         cautions.append(f"{title}: start states cancel in it, but not in {size_name(metric)}.")
-    return tuple(cautions)
+    return (*cautions, *filter(None, [selection_note(dataset)]))
 
 
 def _names(dataset: xr.Dataset, chosen: np.ndarray) -> str:

@@ -29,6 +29,7 @@ from jaxrl_bias.results.scores import (
     direction,
     seed_scores,
 )
+from jaxrl_bias.results.subsets import selection_note
 
 UNCLEAR = "no clear difference"
 UNTESTED = "too few shared seeds"
@@ -130,7 +131,9 @@ def compare(
     tasks = _baseline_first(entries, baseline)
     differences = _differences(tasks, metric, 1 - confidence)
     notes = [*_method_notes(differences, metric, confidence), *_data_notes(entries, tasks, metric)]
-    notes += filter(None, dict.fromkeys(map(legacy_note, datasets)))
+    notes += filter(
+        None, dict.fromkeys(note(d) for d in datasets for note in (legacy_note, selection_note))
+    )
     aggregate = None
     if reference is not None:
         ends = reference_merits(reference, {task[0].task: task[0].env for task in tasks}, metric)

@@ -35,6 +35,10 @@ def metric_names(dataset: xr.Dataset) -> list[str]:
     return list(json.loads(dataset.attrs["metrics"]))
 
 
+def users_metrics(dataset: xr.Dataset) -> list[str]:
+    return list(json.loads(dataset["settings"].values[0]).get("metrics", ()))
+
+
 def swept_owners(dataset: xr.Dataset) -> dict[str, str]:
     """Whose each swept setting is: "env" or "agent"."""
     return json.loads(dataset.attrs["swept"])
@@ -116,8 +120,11 @@ def to_dataset(
         "metrics": json.dumps(metrics),
         "swept": json.dumps(dict(swept)),
         "kept_seeds": str(kept),
+        "last_time": int(times[-1]),
     }
     coords |= {name: ("config", values) for name, values in about.items()}
+    if "several_starts" in variables:  # a coordinate, so that no selection of variables drops it
+        coords["several_starts"] = variables.pop("several_starts")
     return xr.Dataset(variables, coords, header | dict(attrs))
 
 

@@ -1,6 +1,5 @@
 """Means over seeds with their 95% intervals, and where each configuration ended."""
 
-import json
 import math
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import pandas as pd
 import xarray as xr
 from scipy.special import stdtrit
 
-from jaxrl_bias.results.dataset import infinite_runs, metric_names, time_axis
+from jaxrl_bias.results.dataset import infinite_runs, metric_names, time_axis, users_metrics
 from jaxrl_bias.results.export import MISSING
 from jaxrl_bias.results.medians import last_medians, median_text
 from jaxrl_bias.results.naming import config_labels, panel_labels
@@ -89,7 +88,7 @@ def final_table(dataset: xr.Dataset) -> pd.DataFrame:
     columns = {"agent": config_labels(dataset), "env": panel_labels(dataset)}
     if (end.record != dataset.sizes[unit] - 1).any() or not end.seeds.all():
         columns[unit] = _counts(np.where(end.seeds, dataset[unit].values[end.record], 0))
-    for metric in (*_TABLE_METRICS, *json.loads(dataset["settings"].values[0]).get("metrics", ())):
+    for metric in (*_TABLE_METRICS, *users_metrics(dataset)):
         if metric in measured and (metric != "return_rmse" or lacks_rmse(dataset)):
             columns[metric] = _final_cells(dataset, metric)
     return pd.DataFrame(columns | {"seeds": _counts(end.seeds), "diverged": _counts(end.diverged)})

@@ -43,15 +43,25 @@ def from_format_1(dataset: xr.Dataset) -> xr.Dataset:
 
 
 def legacy_note(dataset: xr.Dataset) -> str:
-    """What a reader must know of the renamed metrics; empty if there are none."""
-    renamed = json.loads(dataset.attrs.get("legacy", "[]"))
-    cause = (
-        "deep agents' came from an estimator that was itself biased, so run them again"
-        if _MISESTIMATED.intersection(renamed)
-        else "they were the user's own, and the names are now built in"
+    """What a reader must know of results from format 1; empty for others."""
+    if "legacy" not in dataset.attrs:
+        return ""
+    renamed = set(json.loads(dataset.attrs["legacy"]))
+    ours, own = (
+        ", ".join(LEGACY + name for name in sorted(renamed & names))
+        for names in (_MISESTIMATED, _TAKEN_SINCE)
     )
-    names = ", ".join(LEGACY + name for name in renamed)
-    return f"These results are from version 0.1, and hold {names}: {cause}." if renamed else ""
+    several_starts = dataset.get("several_starts", xr.DataArray(np.nan))
+    remarks = {
+        f"{ours} came from an estimator that was itself biased.": ours,
+        f"The user's own {own} had a name that is now built in.": own,
+        "There is no regret, and optimal_action favours exploring least.": several_starts.count(),
+        "Signed errors may cancel between start states, so the report leaves them out.": (
+            several_starts.sum()
+        ),
+    }
+    said = [remark for remark, holds in remarks.items() if holds]
+    return " ".join(["These results are from version 0.1; run them again.", *said]) if said else ""
 
 
 def _may_have_several_starts(result: Result) -> bool:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from jaxrl_bias.core.errors import match_name, require
 from jaxrl_bias.results import store
-from jaxrl_bias.results.dataset import metric_names, time_axis
+from jaxrl_bias.results.dataset import metric_names, time_axis, users_metrics
 from jaxrl_bias.results.migration import LEGACY, legacy_note
 from jaxrl_bias.results.seeds import Seeds
 from jaxrl_bias.results.sizes import SIGNED, ranked_by, size_name
@@ -148,7 +148,7 @@ def choose_metric(datasets: list[xr.Dataset], metric: str | None) -> str:
     offered = [name for name in metric_names(datasets[0]) if all(name in d for d in datasets)]
     if metric is not None:
         return match_metric(metric, offered, datasets)
-    usual = [name for name in _USUAL_METRICS if name in offered]
+    usual = [n for n in _USUAL_METRICS if n in offered and n not in users_metrics(datasets[0])]
     require(usual, f"pick a metric: {', '.join(offered)}")
     return min(usual, key=lambda name: sum(_lacking(dataset, name) for dataset in datasets))
 

@@ -31,8 +31,8 @@ def ranked_by(dataset: xr.Dataset, metric: str) -> tuple[xr.Dataset, str]:
     lacks = ~_has(dataset, name)
     require(
         not (lacks & cancels(dataset) & _has(dataset, metric)).any(),
-        f"{metric} cancels between start states here, and these results lack {name}; "
-        "rank them by rmse, or run them again",
+        f"{metric} cancels between start states here, and {name} is missing; "
+        "keep it in a selection, rank by rmse, or run older results again",
     )
     sizes = abs(dataset[metric].variable)
     derived = {name: sizes, **statistics_of_curves(name, sizes)}

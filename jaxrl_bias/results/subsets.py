@@ -29,6 +29,10 @@ _LABELS = ("agent", "env", "settings", "fingerprint", "finished_seeds", "restart
 
 def as_if_run(selected: xr.Dataset) -> xr.Dataset:
     """With seeds selected, what is not kept seed by seed is left out: vector metrics and `q`."""
+    if "diverged_count" in selected and not any(
+        name in selected for name in metric_names(selected)
+    ):
+        selected = _with_no_curves(selected)
     dataset = _without_empty_parts(_in_stored_dimensions(selected))
     kept = Seeds.stored(dataset.attrs["kept_seeds"]).array()
     is_masked = "seed" in selected["recorded"].dims
@@ -41,6 +45,19 @@ def as_if_run(selected: xr.Dataset) -> xr.Dataset:
         if all(f"{n}_{part}" in dataset for part in ("mean", "sem", "count"))
     ]
     return dataset.assign_attrs(metrics=json.dumps(whole))
+
+
+def selection_note(dataset: xr.Dataset) -> str:
+    """Says so if a selection of seeds may have been meant to hold more of them."""
+    return str(dataset.attrs.get("selection_note", ""))
+
+
+def _with_no_curves(selected: xr.Dataset) -> xr.Dataset:
+    """Statistics alone, as a run that keeps no curves has them."""
+    empty = xr.DataArray(np.zeros(0), {"seed": np.arange(0)})
+    scalars = [name for name in metric_names(selected) if "_by_" not in name]
+    selected = selected.drop_vars("seed", errors="ignore").assign_attrs(kept_seeds="")
+    return selected.assign(dict.fromkeys(scalars, empty * selected["recorded"]))
 
 
 def _in_stored_dimensions(selected: xr.Dataset) -> xr.Dataset:
@@ -91,6 +108,8 @@ def _stored_axes(dataset: xr.Dataset) -> dict[str, tuple[str, ...]]:
     for metric in metric_names(dataset):
         _, by, axis = metric.rpartition("_by_")
         element = (axis,) if by and metric not in dataset else ()
+        if element and axis not in dataset.coords:  # it no longer says which start or member it is
+            continue
         axes[metric] = "config", "seed", unit
         axes |= {f"{metric}_{part}": ("config", unit, *element) for part in STATISTICS}
     return {name: own for name, own in axes.items() if name in dataset}
@@ -129,6 +148,10 @@ def _of_these_seeds(dataset: xr.Dataset, is_masked: bool) -> xr.Dataset:
         finished.append(str(Seeds.of_array(seeds[own][places])))
     curves = [name for name in metric_names(dataset) if name in dataset]
     chosen = str(Seeds.of_array(seeds))
+    kept, run = (Seeds.stored(dataset.attrs.get(name, "")) for name in ("kept_seeds", "seeds"))
+    if len(kept) < len(run):
+        note = f"Of the seeds {run}, only {kept} have their own curves and could be selected."
+        dataset = dataset.assign_attrs(selection_note=note)
     return (
         dataset[[name for name in (*curves, *TRUTHS, "recorded") if name in dataset]]
         .assign(

@@ -24,14 +24,15 @@ def evaluate(
     agent: DeepAgent, state: Any, env: Environment, evaluation: Evaluation, key: Array
 ) -> dict[str, Array]:
     """Greedy episodes give the return, and rollouts of the critic's own policy all the rest."""
-    player, limit = Player(agent, state, env), min(env.time_limit, evaluation.max_steps)
+    player, limit = Player(agent, state, env), evaluation.limit(env)
     greedy_key, visiting_key, noise_key = jax.random.split(key, 3)
     scores = jax.vmap(lambda key: player.score(limit, key))(
         jax.random.split(greedy_key, evaluation.episodes)
     )
-    rollouts, steps = evaluation.rollouts(env)
-    pairs = jax.vmap(lambda key: player.visit(steps, key))(jax.random.split(visiting_key, rollouts))
-    pairs = jax.tree.map(lambda x: x.reshape(rollouts * steps, *x.shape[2:]), pairs)
+    pairs = jax.vmap(lambda key: player.visit(*evaluation.rollout(env), limit, key))(
+        jax.random.split(visiting_key, evaluation.episodes)
+    )
+    pairs = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), pairs)
 
     error, size = pairs.values - pairs.returns, jnp.abs(pairs.returns).mean()
     squared = jnp.square(error).mean()
@@ -51,7 +52,7 @@ def evaluate(
 
 
 def _noise(player: Player, pairs: Pairs, most: int, key: Array) -> Array:
-    """What the noise of the returns G₁ adds to the mean square of Q − G₁, and to its variance.
+    """[2]: what the noise of the returns G₁ adds to the mean square of Q − G₁, and to its variance.
 
     With a second, independent return G₂, E[(Q − G₁)(Q − G₂)] = (Q − Q^π)². So the noise adds
     E[(Q − G₁)(G₂ − G₁)], which is exactly zero in a deterministic task. A G₂ for every pair would
@@ -62,6 +63,7 @@ def _noise(player: Player, pairs: Pairs, most: int, key: Array) -> Array:
         return jnp.full(2, jnp.nan)
     error = pairs.values - pairs.returns
     centred = error - error.mean()
+    # Two figures are estimated side by side: `rmse` needs the first, and members the second.
     factors = jnp.stack([error, centred])
     with_noise = jnp.stack(
         [jnp.square(error).mean(), (pairs.members.T - pairs.returns).var(1).min()]
@@ -78,7 +80,7 @@ def _noise(player: Player, pairs: Pairs, most: int, key: Array) -> Array:
         return (count < most) & (is_rough & is_needed).any()
 
     def play_round(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        count, sums, wanted = carry
+        count, sums, wanted = carry  # sums of the terms, and of their squares
         draw_key, play_key = jax.random.split(jax.random.fold_in(key, count))
         drawn = jax.random.choice(draw_key, len(error), (size,), p=weights / len(weights))
         positions, actions = jax.tree.map(lambda x: x[drawn], (pairs.positions, pairs.actions))

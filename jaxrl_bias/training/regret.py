@@ -100,20 +100,17 @@ def _by_squaring(chain: Chain, next_state: Array, last: Array, steps: Array) -> 
 
 
 def _sweep(chain: Chain, next_state: Array, last: Array, steps: Array) -> Array:
-    """The same, a step at a time; NaN if that takes too many. Runs may lie along further axes."""
+    """The same, a step at a time. Runs may lie along further axes."""
 
     def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, total, _ = carry
         longer = chain.gaps + (chain.moves * total[next_state]).sum((1, 2))
-        return count + 1, longer, (count + 1 == steps) | (longer == total).all(0)
+        return count + 1, longer, (longer != total).any()
 
-    first = jnp.broadcast_to(last, chain.gaps.T.shape).T
-    _, total, is_done = jax.lax.while_loop(
-        lambda carry: (carry[0] < _MOST_SWEEPS) & ~carry[2].all(),
-        step,
-        (jnp.int32(0), first, jnp.zeros(first.shape[1:], bool)),
-    )
-    return jnp.where(is_done, total, jnp.nan)
+    # With too many steps every run is missing, and not just those whose policies never settle.
+    first = jnp.int32(0), jnp.broadcast_to(last, chain.gaps.T.shape).T, steps <= _MOST_SWEEPS
+    _, total, _ = jax.lax.while_loop(lambda carry: (carry[0] < steps) & carry[2], step, first)
+    return jnp.where(steps <= _MOST_SWEEPS, total, jnp.nan)
 
 
 _by_sweeps = custom_vmap(_sweep)

@@ -53,42 +53,55 @@ class Player(NamedTuple):
         self.env.close(last.env)
         return score
 
-    def visit(self, steps: int, key: Array) -> Pairs:
+    def visit(self, steps: int, parts: int, limit: int, key: Array) -> Pairs:
         """The first `steps` pairs of the critic's own policy, in as many episodes as that takes.
 
         Stopping at a termination would make the number of pairs depend on their returns. Short
         episodes would then weigh too much in a mean, however many seeds were averaged.
+
+        An episode that reaches the time limit has to play on for its returns. So the next one
+        begins in another environment, and these `parts` are played side by side and then joined.
         """
-        env = self.env
-        reset_key, tail_key, key = jax.random.split(key, 3)
-
-        def step(position: Position, t: Array) -> tuple[Position, Any]:
-            act_key, env_key, restart_key = branch(jax.random.fold_in(key, t), 3)
-            decision = self._decide(position, False, act_key)
-            after, outcome = self._move(position, decision.action, env_key)
-            pair = Pairs(
-                position if env.is_pure else None,
-                decision.action,
-                *self._values(position, decision.action),
-                returns=outcome.reward,
-            )
-            following = Position(*env.restart(*after, outcome.over, restart_key))
-            discount = jnp.where(outcome.terminated, 0.0, env.discount)
-            return following, (pair, jnp.float32(decision.bonus), discount)
-
-        last, (pairs, bonuses, discounts) = jax.lax.scan(
-            step, self._reset(reset_key), jnp.arange(steps)
+        pairs, is_scored = jax.vmap(lambda key: self._part(steps, limit, key))(
+            jax.random.split(key, parts)
         )
-        last, tail = self._play_on(last, discounts[-1], None, tail_key)
-        env.close(last.env)
-        # A pair's own action is given, so its bonus counts only for the pairs before it.
-        rewards = pairs.returns + jnp.append(discounts[:-1] * bonuses[1:], tail)
-        return pairs._replace(returns=accumulate_back(rewards, discounts))
+        part, step = jnp.nonzero(is_scored, size=steps) if parts > 1 else (0, slice(None))
+        return jax.tree.map(lambda x: x[part, step], pairs)
 
     def continuation(self, position: Position, action: Array, wanted: Array, key: Array) -> Array:
         """Another return of a visited pair, independent of the first. Zero unless `wanted`."""
         given = action if self.agent.values_actions else None
         return self._play_on(position, jnp.float32(wanted), given, key)[1]
+
+    def _part(self, steps: int, limit: int, key: Array) -> tuple[Pairs, Array]:
+        """The pairs of `steps` steps, and which come before an episode first reaches `limit`."""
+        env = self.env
+        reset_key, tail_key, key = jax.random.split(key, 3)
+
+        def step(carry: tuple[Position, Array, Array], t: Array) -> tuple[Any, Any]:
+            position, age, weight = carry  # of this step's reward, in the last scored pair's return
+            act_key, env_key, restart_key = branch(jax.random.fold_in(key, t), 3)
+            action, bonus, _ = self._decide(position, False, act_key)
+            after, outcome = self._move(position, action, env_key)
+            copy = position if env.is_pure else None
+            pair = Pairs(copy, action, *self._values(position, action), returns=outcome.reward)
+            is_scored, discount = age < limit, jnp.where(outcome.terminated, 0.0, env.discount)
+            following = (
+                Position(*env.restart(after.env, after.observation, outcome.over, restart_key)),
+                jnp.where(outcome.over & is_scored, 0, age + 1),
+                jnp.where(is_scored, 1.0, weight) * discount,
+            )
+            return following, (pair, is_scored, jnp.float32(bonus), discount)
+
+        first = self._reset(reset_key), jnp.int32(0), jnp.ones(())
+        (last, _, weight), rows = jax.lax.scan(step, first, jnp.arange(steps))
+        pairs, is_scored, bonuses, discounts = rows
+        last, tail = self._play_on(last, jnp.where(weight < NEGLIGIBLE, 0, weight), None, tail_key)
+        env.close(last.env)
+        tail *= discounts[-1] / jnp.maximum(weight, NEGLIGIBLE)
+        # A pair's own action is given, so its bonus counts only for the pairs before it.
+        rewards = pairs.returns + jnp.append(discounts[:-1] * bonuses[1:], tail)
+        return pairs._replace(returns=accumulate_back(rewards, discounts)), is_scored
 
     def _play_on(
         self, position: Position, weight: Array, first_action: Array | None, key: Array

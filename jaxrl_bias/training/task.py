@@ -14,7 +14,7 @@ from jaxrl_bias.rules.shapes import check_shapes
 Unit = Literal["step", "episode"]
 Metric = Callable[[Agent, Environment, Any], Array]  # (agent, env, the agent's state) -> a number
 
-_MOST_REPEATS = 8  # each rollout has a tail to play, however few steps it scores
+_MOST_TIME_LIMITS = 16  # that a rollout scores; each may have a tail to play
 
 
 class Evaluation(Settings):
@@ -26,14 +26,13 @@ class Evaluation(Settings):
     pairs: Count = 1_000  # that each rollout scores
     continuations: Whole = 1_024  # the most second returns that are played for `rmse`
 
-    def rollouts(self, env: Environment) -> tuple[int, int]:
-        """How many rollouts score how many steps each.
+    def limit(self, env: Environment) -> int:
+        return min(env.time_limit, self.max_steps)
 
-        None scores past the time limit, where training never goes. If that leaves it short of
-        `pairs`, more rollouts make up for it.
-        """
-        steps = min(self.pairs, self.max_steps, env.time_limit)
-        return self.episodes * min(self.pairs // steps, _MOST_REPEATS), steps
+    def rollout(self, env: Environment) -> tuple[int, int]:
+        """The steps that a rollout scores, and the most parts that time limits can cut it into."""
+        steps = min(self.pairs, _MOST_TIME_LIMITS * self.limit(env))
+        return steps, -(-steps // self.limit(env))
 
 
 class Task(Settings):

@@ -70,10 +70,8 @@ def find_leads(
     wider than their two 95% margins added in quadrature. A signed error is ranked by its size.
     """
     ranked, ranking = ranked_by(dataset, metric)
-    mean, (ranked_mean, margin) = (
-        final_estimate(dataset, metric).mean,
-        final_estimate(ranked, ranking),
-    )
+    mean, _ = final_estimate(dataset, metric)
+    ranked_mean, margin = final_estimate(ranked, ranking)
     score, diverged = merit(ranking, ranked_mean), ending(dataset).diverged
     agents, places = np.array(setting_texts(dataset, "agent")), panel_labels(dataset, (x, y))
     configs = matching(dataset, which or {})
