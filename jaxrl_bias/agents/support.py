@@ -46,18 +46,16 @@ def _return_range(env: Solved) -> tuple[Array, Array]:
             return reward + discount * jnp.where(tables.terminated, 0, v[tables.next_state])
 
         def sweep(v: Array) -> Array:
-            return jnp.where(
-                followed.any((1, 2)), backup(v).max((1, 2), where=followed, initial=-jnp.inf), 0
-            )
+            best = backup(v).max((1, 2), where=followed, initial=-jnp.inf)
+            return jnp.where(env.truth.reachable, best, 0)
 
         v = jax.lax.fori_loop(0, _SWEEPS, lambda _, v: sweep(v), jnp.zeros(len(possible)))
         # Each later sweep would add at most the discount times what the one before it did.
         later = jnp.where(discount < 1, jnp.maximum(sweep(v) - v, 0).max() / (1 - discount), 0)
         return backup(v + later).max(where=possible, initial=-jnp.inf)
 
-    variance = jnp.square(tables.reward_std) + jnp.square(
-        0.0 if env.reward_noise is None else env.reward_noise
-    )
+    added = 0.0 if env.reward_noise is None else env.reward_noise
+    variance = jnp.square(tables.reward_std) + jnp.square(added)
     noise = _DEVIATIONS * jnp.sqrt(largest(variance, env.discount**2))
     low, high = -largest(-tables.reward, env.discount), largest(tables.reward, env.discount)
     return jnp.minimum(low, env.truth.q.min()) - noise, jnp.maximum(high, env.truth.q.max()) + noise

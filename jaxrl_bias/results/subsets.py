@@ -29,9 +29,8 @@ _LABELS = ("agent", "env", "settings", "fingerprint", "finished_seeds", "restart
 
 def as_if_run(selected: xr.Dataset) -> xr.Dataset:
     """With seeds selected, what is not kept seed by seed is left out: vector metrics and `q`."""
-    if "diverged_count" in selected and not any(
-        name in selected for name in metric_names(selected)
-    ):
+    has_curves = any(name in selected for name in metric_names(selected))
+    if "diverged_count" in selected and not has_curves:
         selected = _with_no_curves(selected)
     dataset = _without_empty_parts(_in_stored_dimensions(selected))
     kept = Seeds.stored(dataset.attrs["kept_seeds"]).array()
@@ -39,11 +38,8 @@ def as_if_run(selected: xr.Dataset) -> xr.Dataset:
     if is_masked or not np.array_equal(dataset["seed"], kept) or "diverged_count" not in dataset:
         require(np.isin(dataset["seed"], kept).all(), "to join results' seeds, use jb.merge")
         dataset = _of_these_seeds(dataset, is_masked)
-    whole = [
-        n
-        for n in metric_names(dataset)
-        if all(f"{n}_{part}" in dataset for part in ("mean", "sem", "count"))
-    ]
+    parts = ("mean", "sem", "count")
+    whole = [m for m in metric_names(dataset) if all(f"{m}_{part}" in dataset for part in parts)]
     return dataset.assign_attrs(metrics=json.dumps(whole))
 
 
@@ -81,12 +77,9 @@ def _in_stored_dimensions(selected: xr.Dataset) -> xr.Dataset:
         variable = xr.Variable([names.get(own, own) for own in given.dims], given.values)
         if added := [axis for axis in variable.dims if axis not in axes]:
             variable = variable.reduce(np.fmax.reduce, added)  # they hold copies, and NaN
-        variable = variable.set_dims(axes)
-        return (
-            variable.fillna(0).astype(int)
-            if name.endswith(("_count", "_infinite")) and "seed" not in axes
-            else variable
-        )
+        if name.endswith(("_count", "_infinite")) and "seed" not in axes:
+            variable = variable.fillna(0).astype(int)
+        return variable.set_dims(axes)
 
     variables = {name: arranged(name, axes) for name, axes in _stored_axes(selected).items()}
     variables["recorded"] = arranged("recorded", ("config", unit)) == 1
@@ -152,11 +145,8 @@ def _of_these_seeds(dataset: xr.Dataset, is_masked: bool) -> xr.Dataset:
     if len(kept) < len(run):
         note = f"Of the seeds {run}, only {kept} have their own curves and could be selected."
         dataset = dataset.assign_attrs(selection_note=note)
-    return (
-        dataset[[name for name in (*curves, *TRUTHS, "recorded") if name in dataset]]
-        .assign(
-            {k: v for name in curves for k, v in statistics_of_curves(name, dataset[name]).items()}
-        )
-        .assign_coords(finished_seeds=("config", finished))
-        .assign_attrs(seeds=chosen, kept_seeds=chosen)
-    )
+    dataset = dataset[[name for name in (*curves, *TRUTHS, "recorded") if name in dataset]]
+    for name in curves:
+        dataset = dataset.assign(statistics_of_curves(name, dataset[name]))
+    dataset = dataset.assign_coords(finished_seeds=("config", finished))
+    return dataset.assign_attrs(seeds=chosen, kept_seeds=chosen)

@@ -65,9 +65,8 @@ def _noise(player: Player, pairs: Pairs, most: int, key: Array) -> Array:
     centred = error - error.mean()
     # Two figures are estimated side by side: `rmse` needs the first, and members the second.
     factors = jnp.stack([error, centred])
-    with_noise = jnp.stack(
-        [jnp.square(error).mean(), (pairs.members.T - pairs.returns).var(1).min()]
-    )
+    least_variance = (pairs.members.T - pairs.returns).var(1).min()
+    with_noise = jnp.stack([jnp.square(error).mean(), least_variance])
     is_needed = jnp.array([True, player.agent.rule.members > 1])
     # Outlying errors are drawn more often and weigh less, so that no rare large reward is missed.
     weights = jnp.square(centred) + jnp.square(centred).mean() + 1e-30
