@@ -261,6 +261,28 @@ def inputs() -> None:
     )
 
 
+def measuring() -> None:
+    table(
+        "What measuring costs, at defaults", "work", "steps/s", "time", "compile s, with / without"
+    )
+    off, once = {"episodes": 0}, {"every": 100}
+    cases = [
+        ("DQN, CartPole", "gymnax/CartPole-v1", 4, 50_000, off),
+        ("SAC, Pendulum", "gymnax/Pendulum-v1", 2, 20_000, off),
+        ("DQN, Breakout", "gymnax/Breakout-MinAtar", 2, 50_000, off),
+        ("QL, Taxi", "gymnasium/Taxi-v4", 128, 100_000, once),
+    ]
+    for name, env, seeds, steps, least in cases:
+        document = {"steps": steps, "seeds": seeds, "env": {"name": env}, "agents": {"A": {}}}
+        default, bare = ours(document), ours(document | {"evaluation": least})
+        row(
+            f"{name}, {seeds} seeds, {steps:,} steps",
+            rate_text(default.rate),
+            f"{bare.rate / default.rate:.2f}×",
+            f"{default.compile:.1f} / {bare.compile:.1f}",
+        )
+
+
 def commands() -> None:
     table("Whole commands", "command", "seconds", "peak MB")
     with tempfile.TemporaryDirectory() as folder:
@@ -280,9 +302,8 @@ def commands() -> None:
 
 
 def main() -> None:
-    tables = {
-        f.__name__: f for f in (tabular, grid, agents, atari, capacity, ways_in, inputs, commands)
-    }
+    every = (tabular, grid, agents, atari, capacity, ways_in, inputs, measuring, commands)
+    tables = {f.__name__: f for f in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"of {', '.join(tables)}; all by default")
     chosen = parser.parse_args().tables or tables
