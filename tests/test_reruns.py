@@ -198,7 +198,7 @@ def test_closures_and_a_notebooks_globals_decide_reuse_too():
 
 
 def test_a_smaller_grid_reuses_runs_whose_curves_were_not_kept(write):
-    write("e.toml", "curves_megabytes = 4e-4" + FILE)
+    write("e.toml", "curves_megabytes = 5e-4" + FILE)
     assert run()[0].sizes["seed"] == 2
     assert run(set={"agents.Q.epsilon": 0.2})[1] == 0
     dataset, trained = run(set={"agents.Q.epsilon": 0.2, "curves_megabytes": 1})
