@@ -35,7 +35,7 @@ def through_the_engine(path: str, untimed: float) -> dict[str, float]:
 def through_train(path: str) -> dict[str, float]:
     import jax
 
-    from jaxrl_bias.engine.grid import expand
+    from jaxrl_bias.experiment.expansion import expand
 
     grid = expand(jb.Experiment.load(path))
     (only,) = grid.configurations

@@ -13,17 +13,17 @@ if TYPE_CHECKING:
     from jaxrl_bias import losses as losses
     from jaxrl_bias import rules as rules
     from jaxrl_bias import testing as testing
+    from jaxrl_bias.analysis.best import best as best
+    from jaxrl_bias.analysis.compare import compare as compare
+    from jaxrl_bias.api import plan as plan
+    from jaxrl_bias.api import run as run
     from jaxrl_bias.core.errors import UserError as UserError
-    from jaxrl_bias.engine.api import plan as plan
-    from jaxrl_bias.engine.api import run as run
-    from jaxrl_bias.engine.experiment import Experiment as Experiment
     from jaxrl_bias.engine.merging import merge as merge
     from jaxrl_bias.engine.policies import load_policy as load_policy
-    from jaxrl_bias.engine.tuning import best as best
-    from jaxrl_bias.results.compare import compare as compare
-    from jaxrl_bias.results.figures import plot as plot
-    from jaxrl_bias.results.figures import plot_map as plot_map
-    from jaxrl_bias.results.figures import plot_sweep as plot_sweep
+    from jaxrl_bias.experiment.document import Experiment as Experiment
+    from jaxrl_bias.report.figures import plot as plot
+    from jaxrl_bias.report.figures import plot_map as plot_map
+    from jaxrl_bias.report.figures import plot_sweep as plot_sweep
     from jaxrl_bias.results.store import load as load
     from jaxrl_bias.training.task import Evaluation as Evaluation
     from jaxrl_bias.training.train import policy as policy
@@ -34,19 +34,19 @@ __version__ = "0.2.0"
 _PACKAGES = ("agents", "envs", "estimators", "losses", "rules", "testing")
 _HOMES = {
     "Evaluation": "training.task",
-    "Experiment": "engine.experiment",
+    "Experiment": "experiment.document",
     "UserError": "core.errors",
-    "best": "engine.tuning",
-    "compare": "results.compare",
+    "best": "analysis.best",
+    "compare": "analysis.compare",
     "load": "results.store",
     "load_policy": "engine.policies",
     "merge": "engine.merging",
-    "plan": "engine.api",
-    "plot": "results.figures",
-    "plot_map": "results.figures",
-    "plot_sweep": "results.figures",
+    "plan": "api",
+    "plot": "report.figures",
+    "plot_map": "report.figures",
+    "plot_sweep": "report.figures",
     "policy": "training.train",
-    "run": "engine.api",
+    "run": "api",
     "train": "training.train",
 }
 __all__ = [*_PACKAGES, *_HOMES]

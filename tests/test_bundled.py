@@ -6,7 +6,7 @@ Each runs through the command line in a process of its own, where a crash of the
 import pytest
 
 import jaxrl_bias as jb
-from jaxrl_bias.engine.experiment import bundled_names
+from jaxrl_bias.experiment.document import bundled_names
 
 pytestmark = pytest.mark.bundled
 

@@ -7,14 +7,14 @@ import pytest
 from markdown_it import MarkdownIt
 from scipy import stats
 
+from jaxrl_bias.analysis.compare import compare
+from jaxrl_bias.analysis.scores import mean_scores, merit, seed_scores
 from jaxrl_bias.core.errors import UserError
+from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results import files, store
-from jaxrl_bias.results.compare import compare
 from jaxrl_bias.results.dataset import to_dataset
 from jaxrl_bias.results.moments import Moments
 from jaxrl_bias.results.result import Label, Result
-from jaxrl_bias.results.scores import mean_scores, merit, seed_scores
-from jaxrl_bias.results.seeds import Seeds
 
 NAN = math.nan
 

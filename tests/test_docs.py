@@ -29,7 +29,8 @@ def follow(page, installed, write, spawn):
     """Save each block that names a file, and run the Python and the commands in their order."""
     script = [
         f"import jaxrl_bias; assert jaxrl_bias.__file__.startswith({str(installed)!r})",
-        "from jaxrl_bias.cli.commands import app; from jaxrl_bias.engine.experiment import BUNDLED",
+        "from jaxrl_bias.cli.commands import app",
+        "from jaxrl_bias.experiment.document import BUNDLED",
         f"assert BUNDLED.is_relative_to({str(installed)!r})",
     ]
     for language, name, code in BLOCK.findall((ROOT / page).read_text(encoding="utf-8")):

@@ -15,8 +15,8 @@ import jaxrl_bias as jb
 from jaxrl_bias.engine import layout, pacing
 from jaxrl_bias.engine.runner import waves_of
 from jaxrl_bias.engine.sweep import Sweep
+from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results import moments
-from jaxrl_bias.results.seeds import Seeds
 
 EBQL = {"rule": "ebql", "members": 3}
 METRICS = ["bias", "rmse", "return", "optimal_action", "target_bias"]

@@ -5,10 +5,10 @@ import codecs
 import pytest
 
 import jaxrl_bias as jb
-from jaxrl_bias.engine.api import prepare
-from jaxrl_bias.engine.experiment import bundled_names
-from jaxrl_bias.engine.grid import expand
-from jaxrl_bias.results.seeds import Seeds
+from jaxrl_bias.api import prepare
+from jaxrl_bias.experiment.document import bundled_names
+from jaxrl_bias.experiment.expansion import expand
+from jaxrl_bias.experiment.seeds import Seeds
 
 BASE = """
 episodes = 10

@@ -8,17 +8,17 @@ import pytest
 from matplotlib import pyplot
 from matplotlib.figure import Figure
 
+from jaxrl_bias.analysis.final import final_table, interval_text
 from jaxrl_bias.core.errors import UserError
+from jaxrl_bias.experiment.seeds import Seeds
+from jaxrl_bias.report.figures import plot, plot_map, plot_sweep
+from jaxrl_bias.report.figures.maps import Lead, find_leads
+from jaxrl_bias.report.figures.selection import select
+from jaxrl_bias.report.figures.values import value_panels
 from jaxrl_bias.results.dataset import to_dataset
-from jaxrl_bias.results.figures import plot, plot_map, plot_sweep
-from jaxrl_bias.results.figures.maps import Lead, find_leads
-from jaxrl_bias.results.figures.selection import select
-from jaxrl_bias.results.figures.values import value_panels
-from jaxrl_bias.results.final import final_table, interval_text
 from jaxrl_bias.results.moments import Moments
 from jaxrl_bias.results.naming import config_labels, panel_labels
 from jaxrl_bias.results.result import Label, Result
-from jaxrl_bias.results.seeds import Seeds
 
 NAN = np.nan
 T_3_SEEDS = 4.302653  # Student's 97.5% quantile with two degrees of freedom

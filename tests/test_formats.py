@@ -9,10 +9,10 @@ import pytest
 import xarray as xr
 
 import jaxrl_bias as jb
+from jaxrl_bias.analysis.cautions import banners
+from jaxrl_bias.analysis.final import final_table
+from jaxrl_bias.report.page import write_report
 from jaxrl_bias.results import store
-from jaxrl_bias.results.cautions import banners
-from jaxrl_bias.results.final import final_table
-from jaxrl_bias.results.report import write_report
 
 STORED = Path(__file__).parent / "stored"
 TABLES, DEEP = STORED / "format_1", STORED / "format_1_deep"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxrl_bias.results.inference import (
+from jaxrl_bias.analysis.intervals import (
     Estimate,
     interquartile_estimates,
     interquartile_mean,

@@ -11,10 +11,10 @@ import pandas as pd
 import pytest
 from test_figures import NAN, around, dataset, result
 
-from jaxrl_bias.cli.tables import print_table
-from jaxrl_bias.results.figures.plates import agent_plates
-from jaxrl_bias.results.report import write_report
-from jaxrl_bias.results.seeds import Seeds
+from jaxrl_bias.experiment.seeds import Seeds
+from jaxrl_bias.report.figures.plates import agent_plates
+from jaxrl_bias.report.page import write_report
+from jaxrl_bias.report.terminal import print_table
 
 LABELS = ["<script>", r"$\x$", "_hidden", "=1+1", "../x", "漢字"]
 

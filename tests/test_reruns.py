@@ -212,7 +212,7 @@ def test_a_checkpoint_that_no_longer_fits_is_neither_used_nor_lost_unasked(write
     write("e.toml", FILE)
     with pytest.raises(KeyboardInterrupt):
         jb.run("e.toml", progress=stop)
-    monkeypatch.setattr("jaxrl_bias.engine.machine.free_memory", lambda: 9_000)
+    monkeypatch.setattr("jaxrl_bias.engine.devices.free_memory", lambda: 9_000)
     with pytest.raises(jb.UserError, match="Resume on a larger machine"):
         run()
     dataset, trained = run(set={"memory_gigabytes": 9e-6})

@@ -7,7 +7,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import jaxrl_bias as jb
-from jaxrl_bias.engine.grid import expand
+from jaxrl_bias.experiment.expansion import expand
 
 ENV = {"name": "meta_chain", "means": [-0.5, 0.25, 1.0], "sweep": {"std": [1, 2]}}
 AGENTS = {"QL": {"sweep": {"epsilon": [0.1, 0.5]}}, "EBQL": {"rule": "ebql"}}

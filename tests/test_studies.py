@@ -6,15 +6,15 @@ import pandas as pd
 import pytest
 
 from jaxrl_bias import estimators, rules
+from jaxrl_bias.analysis.final import study_table
+from jaxrl_bias.analysis.medians import median
 from jaxrl_bias.core.errors import UserError
 from jaxrl_bias.engine import studies
-from jaxrl_bias.engine.experiment import Experiment
 from jaxrl_bias.engine.studies import Study
+from jaxrl_bias.experiment.document import Experiment
+from jaxrl_bias.report.figures.studies import study_plates
+from jaxrl_bias.report.figures.style import styled
 from jaxrl_bias.results import files, store
-from jaxrl_bias.results.figures.studies import study_plates
-from jaxrl_bias.results.figures.style import styled
-from jaxrl_bias.results.final import study_table
-from jaxrl_bias.results.medians import median
 from jaxrl_bias.studies import one_state
 
 LAB = """

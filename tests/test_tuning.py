@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import jaxrl_bias as jb
-from jaxrl_bias.engine.experiment import Experiment
+from jaxrl_bias.analysis.best import best
 from jaxrl_bias.engine.fingerprint import settings_of
-from jaxrl_bias.engine.grid import expand
-from jaxrl_bias.engine.tuning import best
+from jaxrl_bias.experiment.document import Experiment
+from jaxrl_bias.experiment.expansion import expand
 from jaxrl_bias.results.dataset import to_dataset
 from jaxrl_bias.results.moments import Moments
 from jaxrl_bias.results.result import Label, Result

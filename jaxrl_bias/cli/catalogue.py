@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from jaxrl_bias.agents import AGENTS
 from jaxrl_bias.core.settings import Settings
-from jaxrl_bias.engine.experiment import Experiment, bundled_names
 from jaxrl_bias.envs import ENVIRONMENTS, registry
+from jaxrl_bias.experiment.document import Experiment, bundled_names
 from jaxrl_bias.rules import RULES
 
 _LIBRARIES = {

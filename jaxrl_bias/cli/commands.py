@@ -59,8 +59,10 @@ def run(
 ) -> None:
     """Run an experiment. A rerun resumes, and computes only what is new."""
     startup.start_jax(distributed)
+    from jaxrl_bias import api
     from jaxrl_bias.cli.progress import showing_progress
-    from jaxrl_bias.engine import api, machine, pacing
+    from jaxrl_bias.engine import devices as machine
+    from jaxrl_bias.engine import pacing
 
     chosen = api.prepare(
         experiment, _value(seeds), _value(steps), _value(episodes), _changes(changes)
@@ -89,7 +91,7 @@ def plan(
 ) -> None:
     """Show the configurations, groups, memory and waves of an experiment."""
     startup.start_jax()
-    from jaxrl_bias.engine import api
+    from jaxrl_bias import api
 
     chosen = api.prepare(
         experiment, _value(seeds), _value(steps), _value(episodes), _changes(changes)
@@ -100,8 +102,8 @@ def plan(
 @app.command()
 def report(folder: Folder) -> None:
     """Draw the figures and the page again from stored results, finished or not."""
+    from jaxrl_bias.report.page import write_report
     from jaxrl_bias.results import store
-    from jaxrl_bias.results.report import write_report
 
     dataset, folder = store.load(folder), store.results_file(folder).parent
     write_report(dataset, folder)
@@ -121,7 +123,7 @@ def compare(
 ) -> None:
     """Say which differences between agents are real."""
     writer = _WRITERS[match_name(form, _WRITERS, "format")]
-    from jaxrl_bias.results.compare import compare
+    from jaxrl_bias.analysis.compare import compare
 
     print(
         writer(
@@ -161,10 +163,10 @@ def main() -> None:
 
 
 def _show(dataset: Any, folder: Path, has_report: bool) -> None:
-    from jaxrl_bias.cli.tables import print_table
+    from jaxrl_bias.analysis.cautions import banners
+    from jaxrl_bias.analysis.final import final_table
+    from jaxrl_bias.report.terminal import print_table
     from jaxrl_bias.results import files
-    from jaxrl_bias.results.cautions import banners
-    from jaxrl_bias.results.final import final_table
 
     unfinished = "" if dataset.attrs["complete"] else " (unfinished)"
     print_table(

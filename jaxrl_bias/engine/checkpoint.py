@@ -13,9 +13,9 @@ from typing import Any
 import jax
 import xarray as xr
 
-from jaxrl_bias.engine import machine
+from jaxrl_bias.engine import devices as machine
 from jaxrl_bias.engine.layout import Shape
-from jaxrl_bias.engine.planning import Layout
+from jaxrl_bias.engine.plan import Layout
 from jaxrl_bias.engine.wave import Wave
 from jaxrl_bias.results import files, store
 

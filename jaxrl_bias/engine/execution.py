@@ -8,14 +8,14 @@ import jax
 import xarray as xr
 
 from jaxrl_bias.core.errors import require
+from jaxrl_bias.engine import devices as machine
 from jaxrl_bias.engine import folder as folders
-from jaxrl_bias.engine import machine
-from jaxrl_bias.engine.experiment import Experiment
-from jaxrl_bias.engine.grid import Grid
 from jaxrl_bias.engine.progress import Progress, Record
 from jaxrl_bias.engine.runner import Runner
 from jaxrl_bias.engine.studies import Study
 from jaxrl_bias.engine.sweep import Sweep
+from jaxrl_bias.experiment.document import Experiment
+from jaxrl_bias.experiment.expansion import Grid
 from jaxrl_bias.results import store
 
 

@@ -13,10 +13,10 @@ import optax
 
 import jaxrl_bias
 from jaxrl_bias.core.settings import field_values
-from jaxrl_bias.engine.grid import Configuration
 from jaxrl_bias.engine.groups import Group
-from jaxrl_bias.engine.tables import storable, table_of
 from jaxrl_bias.envs.finite import Solved
+from jaxrl_bias.experiment.expansion import Configuration
+from jaxrl_bias.experiment.objects import storable, table_of
 from jaxrl_bias.training import loop, records
 from jaxrl_bias.training.task import Task
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import xarray as xr
 
 from jaxrl_bias.core.errors import UserError
-from jaxrl_bias.engine import machine
+from jaxrl_bias.engine import devices as machine
 from jaxrl_bias.engine.checkpoint import Checkpoint
 from jaxrl_bias.engine.sweep import Sweep
 from jaxrl_bias.results import files, store
@@ -70,7 +70,7 @@ def finish(folder: Path, dataset: xr.Dataset, report: bool) -> xr.Dataset:
         store.publish(folder, dataset)
         Checkpoint(folder, dataset.attrs["identity"]).clear()
         if report:
-            from jaxrl_bias.results.report import write_report  # matplotlib is slow to import
+            from jaxrl_bias.report.page import write_report  # matplotlib is slow to import
 
             write_report(dataset, folder)
     return dataset

@@ -3,9 +3,11 @@
 import time
 from dataclasses import dataclass
 
-from jaxrl_bias.engine import layout, machine, pacing, planning
+from jaxrl_bias.engine import devices as machine
+from jaxrl_bias.engine import layout, pacing
+from jaxrl_bias.engine import plan as planning
 from jaxrl_bias.engine.groups import bytes_of
-from jaxrl_bias.engine.planning import Layout, size_text
+from jaxrl_bias.engine.plan import Layout, size_text
 from jaxrl_bias.engine.progress import duration_text
 from jaxrl_bias.engine.runner import waves_of
 from jaxrl_bias.engine.sweep import Sweep

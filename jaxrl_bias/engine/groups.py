@@ -13,8 +13,8 @@ from jax import Array
 
 from jaxrl_bias.agents.base import DeepAgent
 from jaxrl_bias.core.errors import located
-from jaxrl_bias.engine.grid import Configuration
 from jaxrl_bias.envs.finite import Solved
+from jaxrl_bias.experiment.expansion import Configuration
 from jaxrl_bias.training import loop, records
 from jaxrl_bias.training.schedule import Schedule
 from jaxrl_bias.training.task import Task

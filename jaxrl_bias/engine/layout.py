@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxrl_bias.results.seeds import Seeds
+from jaxrl_bias.experiment.seeds import Seeds
 
 
 class Demand(NamedTuple):

@@ -9,14 +9,14 @@ import xarray as xr
 
 from jaxrl_bias.core.errors import located, require
 from jaxrl_bias.engine import folder as folders
-from jaxrl_bias.engine.experiment import Experiment
 from jaxrl_bias.engine.fingerprint import digest
-from jaxrl_bias.engine.grid import Options
-from jaxrl_bias.engine.planning import seeds_with_room
+from jaxrl_bias.engine.plan import seeds_with_room
+from jaxrl_bias.experiment.document import Experiment
+from jaxrl_bias.experiment.expansion import Options
+from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results import files, store
 from jaxrl_bias.results.dataset import swept_owners, time_axis, to_dataset, to_results
 from jaxrl_bias.results.result import Result
-from jaxrl_bias.results.seeds import Seeds
 
 
 def merge(

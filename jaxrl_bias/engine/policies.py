@@ -11,10 +11,10 @@ from flax import serialization
 
 from jaxrl_bias.core.control import in_float32
 from jaxrl_bias.core.errors import require
-from jaxrl_bias.engine import machine
-from jaxrl_bias.engine.experiment import Experiment
-from jaxrl_bias.engine.grid import expand
+from jaxrl_bias.engine import devices as machine
 from jaxrl_bias.engine.wave import Wave
+from jaxrl_bias.experiment.document import Experiment
+from jaxrl_bias.experiment.expansion import expand
 from jaxrl_bias.results import files, store
 from jaxrl_bias.results.dataset import select_configuration
 from jaxrl_bias.results.result import Result

@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrl_bias.core.cores import usable_cores
-from jaxrl_bias.engine import machine
+from jaxrl_bias.engine import devices as machine
 from jaxrl_bias.engine.groups import Group
 from jaxrl_bias.engine.layout import Shape
 from jaxrl_bias.envs.finite import Solved

@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from jaxrl_bias.engine import layout, machine, pacing, policies
+from jaxrl_bias.engine import devices as machine
+from jaxrl_bias.engine import layout, pacing, policies
 from jaxrl_bias.engine.checkpoint import Checkpoint
-from jaxrl_bias.engine.planning import Layout
+from jaxrl_bias.engine.plan import Layout
 from jaxrl_bias.engine.program import Program
 from jaxrl_bias.engine.progress import Progress, Record
 from jaxrl_bias.engine.sweep import Sweep

@@ -15,18 +15,19 @@ import xarray as xr
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxrl_bias.engine import machine, pacing
-from jaxrl_bias.engine.experiment import Experiment
+from jaxrl_bias.engine import devices as machine
+from jaxrl_bias.engine import pacing
 from jaxrl_bias.engine.fingerprint import digest, library_versions
-from jaxrl_bias.engine.planning import size_text
+from jaxrl_bias.engine.plan import size_text
 from jaxrl_bias.engine.progress import Progress
 from jaxrl_bias.engine.study_design import Case, read_design
 from jaxrl_bias.engine.sweep import column_names, provenance
-from jaxrl_bias.engine.tables import storable, table_of
+from jaxrl_bias.experiment.document import Experiment
+from jaxrl_bias.experiment.objects import storable, table_of
+from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results import moments
 from jaxrl_bias.results.dataset import RESERVED, to_dataset
 from jaxrl_bias.results.result import Label, Result
-from jaxrl_bias.results.seeds import Seeds
 from jaxrl_bias.studies import lab, one_state
 
 log = logging.getLogger("jaxrl_bias")

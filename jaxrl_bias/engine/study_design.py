@@ -10,13 +10,13 @@ from msgspec import Meta
 from jaxrl_bias.core.errors import UserError, located, match_name, require
 from jaxrl_bias.core.settings import Count, Settings, field_hints
 from jaxrl_bias.core.validation import convert, convert_table, match_keys
-from jaxrl_bias.engine import user_code
-from jaxrl_bias.engine.experiment import Experiment
-from jaxrl_bias.engine.planning import MAX_RUNS, size_text
-from jaxrl_bias.engine.reader import Reader, construct, spelt
-from jaxrl_bias.engine.sweeps import Entries, entries_of, partition, points, require_table
-from jaxrl_bias.engine.tables import Table
-from jaxrl_bias.results.seeds import Seeds
+from jaxrl_bias.engine.plan import MAX_RUNS, size_text
+from jaxrl_bias.experiment import user_code
+from jaxrl_bias.experiment.axes import Entries, entries_of, partition, points, require_table
+from jaxrl_bias.experiment.document import Experiment
+from jaxrl_bias.experiment.objects import Table
+from jaxrl_bias.experiment.reader import Reader, construct, spelt
+from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.rules import QL, RULES, Rule
 from jaxrl_bias.rules.shapes import check_shapes
 from jaxrl_bias.studies import lab, one_state

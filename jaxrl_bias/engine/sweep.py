@@ -11,16 +11,17 @@ import numpy as np
 import xarray as xr
 
 from jaxrl_bias.core.errors import located, require
-from jaxrl_bias.engine import machine, planning
-from jaxrl_bias.engine.experiment import Experiment
+from jaxrl_bias.engine import devices as machine
+from jaxrl_bias.engine import plan as planning
 from jaxrl_bias.engine.fingerprint import digest, fingerprint, library_versions, settings_of
-from jaxrl_bias.engine.grid import Configuration, Grid, expand
 from jaxrl_bias.engine.groups import Group, make_groups
 from jaxrl_bias.envs.finite import Solved
+from jaxrl_bias.experiment.document import Experiment
+from jaxrl_bias.experiment.expansion import Configuration, Grid, expand
+from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results.dataset import RESERVED, STATISTICS, TABLE, to_dataset, to_results
 from jaxrl_bias.results.moments import Moments
 from jaxrl_bias.results.result import Label, Result
-from jaxrl_bias.results.seeds import Seeds
 
 log = logging.getLogger("jaxrl_bias")
 

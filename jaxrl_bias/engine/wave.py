@@ -10,14 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_bias.engine import machine
+from jaxrl_bias.engine import devices as machine
 from jaxrl_bias.engine.groups import Group
 from jaxrl_bias.engine.layout import Block, Shape
-from jaxrl_bias.engine.planning import legs_per_call
+from jaxrl_bias.engine.plan import legs_per_call
 from jaxrl_bias.engine.program import Lanes, Program, Report
+from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results.moments import ROWS, Moments
 from jaxrl_bias.results.result import Result
-from jaxrl_bias.results.seeds import Seeds
 from jaxrl_bias.training.loop import Run
 
 

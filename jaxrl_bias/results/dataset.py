@@ -9,9 +9,9 @@ import pandas as pd
 import xarray as xr
 
 from jaxrl_bias.core.errors import match_name, require
+from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results.moments import Moments
 from jaxrl_bias.results.result import Label, Result
-from jaxrl_bias.results.seeds import Seeds
 
 FORMAT_VERSION = 2
 TABLE = "q"

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results.moments import Moments
-from jaxrl_bias.results.seeds import Seeds
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import pandas as pd
 import xarray as xr
 
 from jaxrl_bias.core.errors import require
+from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results.dataset import (
     STATISTICS,
     TABLE,
@@ -22,7 +23,6 @@ from jaxrl_bias.results.dataset import (
     swept_names,
     time_axis,
 )
-from jaxrl_bias.results.seeds import Seeds
 
 _LABELS = ("agent", "env", "settings", "fingerprint", "finished_seeds", "restarts")
 

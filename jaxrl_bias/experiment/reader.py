@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from jaxrl_bias.core.errors import UserError, located, match_name, require
 from jaxrl_bias.core.validation import accepts_code, convert, validated
-from jaxrl_bias.engine import user_code
-from jaxrl_bias.engine.sweeps import Entries, Entry
-from jaxrl_bias.engine.tables import Table, is_ours, name_of, storable
+from jaxrl_bias.experiment import user_code
+from jaxrl_bias.experiment.axes import Entries, Entry
+from jaxrl_bias.experiment.objects import Table, is_ours, name_of, storable
 
 
 class Reader(NamedTuple):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from jaxrl_bias.core.errors import UserError, match_name, require
-from jaxrl_bias.engine.tables import UNITS, Table
+from jaxrl_bias.experiment.objects import UNITS, Table
 
 
 def override(document: Table, dotted: str, value: Any) -> None:

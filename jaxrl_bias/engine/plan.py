@@ -10,13 +10,14 @@ import jax.extend
 
 from jaxrl_bias.agents.base import DeepAgent
 from jaxrl_bias.core.errors import require
-from jaxrl_bias.engine import layout, machine
-from jaxrl_bias.engine.grid import Grid
+from jaxrl_bias.engine import devices as machine
+from jaxrl_bias.engine import layout
 from jaxrl_bias.engine.groups import Group, bytes_of
 from jaxrl_bias.engine.layout import Demand, Shape
 from jaxrl_bias.envs.finite import Solved
+from jaxrl_bias.experiment.expansion import Grid
+from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results import moments
-from jaxrl_bias.results.seeds import Seeds
 from jaxrl_bias.training import regret
 from jaxrl_bias.training.task import Task
 

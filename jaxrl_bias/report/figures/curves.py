@@ -3,13 +3,13 @@
 import numpy as np
 import xarray as xr
 
-from jaxrl_bias.results.cautions import figure_cautions
+from jaxrl_bias.analysis.cautions import figure_cautions
+from jaxrl_bias.analysis.final import Estimate, estimate
+from jaxrl_bias.analysis.sizes import SIGNED, size_name
+from jaxrl_bias.report.figures.panels import Panel, Series
+from jaxrl_bias.report.figures.selection import Selection
 from jaxrl_bias.results.dataset import time_axis
-from jaxrl_bias.results.figures.panels import Panel, Series
-from jaxrl_bias.results.figures.selection import Selection
-from jaxrl_bias.results.final import Estimate, estimate
 from jaxrl_bias.results.naming import metric_title, start_label
-from jaxrl_bias.results.sizes import SIGNED, size_name
 
 _ERRORS = ("regret", "rmse", "target_rmse", *SIGNED, *map(size_name, SIGNED))
 _TRUTHS = {"optimal_action": 1.0} | dict.fromkeys(_ERRORS, 0.0)

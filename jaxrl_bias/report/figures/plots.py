@@ -11,17 +11,17 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from jaxrl_bias.analysis.scores import Source, agent_results, match_metric
 from jaxrl_bias.core.errors import require
+from jaxrl_bias.report.figures.curves import curve_panels
+from jaxrl_bias.report.figures.maps import draw_map, draw_maps, find_leads
+from jaxrl_bias.report.figures.panels import Panel, draw_rows, draw_together
+from jaxrl_bias.report.figures.selection import select
+from jaxrl_bias.report.figures.sheet import in_rows
+from jaxrl_bias.report.figures.style import styled
+from jaxrl_bias.report.figures.sweeps import sweep_panels
 from jaxrl_bias.results.dataset import metric_names, swept_names
-from jaxrl_bias.results.figures.curves import curve_panels
-from jaxrl_bias.results.figures.maps import draw_map, draw_maps, find_leads
-from jaxrl_bias.results.figures.panels import Panel, draw_rows, draw_together
-from jaxrl_bias.results.figures.selection import select
-from jaxrl_bias.results.figures.sheet import in_rows
-from jaxrl_bias.results.figures.style import styled
-from jaxrl_bias.results.figures.sweeps import sweep_panels
 from jaxrl_bias.results.naming import match_setting
-from jaxrl_bias.results.scores import Source, agent_results, match_metric
 
 
 def plot(dataset: Source, metric: str, ax: Axes | None = None, **which: Any) -> Axes | Figure:

@@ -9,9 +9,9 @@ from typing import Any
 import tomli_w
 
 from jaxrl_bias.core.errors import UserError, located, match_name, require
-from jaxrl_bias.engine import user_code
-from jaxrl_bias.engine.overrides import override
-from jaxrl_bias.engine.tables import Table, as_tables, storable
+from jaxrl_bias.experiment import user_code
+from jaxrl_bias.experiment.objects import Table, as_tables, storable
+from jaxrl_bias.experiment.overrides import override
 from jaxrl_bias.results import files
 
 _PACKAGE = Path(__file__).parents[1]

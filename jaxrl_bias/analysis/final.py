@@ -8,11 +8,11 @@ import pandas as pd
 import xarray as xr
 from scipy.special import stdtrit
 
+from jaxrl_bias.analysis.medians import last_medians, median_text
+from jaxrl_bias.analysis.sizes import uncancelled
+from jaxrl_bias.report.text import MISSING
 from jaxrl_bias.results.dataset import infinite_runs, metric_names, time_axis, users_metrics
-from jaxrl_bias.results.export import MISSING
-from jaxrl_bias.results.medians import last_medians, median_text
 from jaxrl_bias.results.naming import config_labels, panel_labels
-from jaxrl_bias.results.sizes import uncancelled
 
 _ONE_STATE_METRICS = ("bias", "variance", "action_error")
 _TABLE_METRICS = (

@@ -10,10 +10,9 @@ from jaxrl_bias.agents import AGENTS, Agent
 from jaxrl_bias.core.errors import located, match_name, require
 from jaxrl_bias.core.settings import NonNegative, Positive, Settings, field_hints, field_values
 from jaxrl_bias.core.validation import convert, convert_table, match_keys
-from jaxrl_bias.engine import user_code
-from jaxrl_bias.engine.experiment import Experiment
-from jaxrl_bias.engine.reader import Reader, construct, spelt
-from jaxrl_bias.engine.sweeps import (
+from jaxrl_bias.envs import Environment, finite, registry
+from jaxrl_bias.experiment import user_code
+from jaxrl_bias.experiment.axes import (
     Entries,
     Entry,
     entries_of,
@@ -22,9 +21,10 @@ from jaxrl_bias.engine.sweeps import (
     require_size,
     require_table,
 )
-from jaxrl_bias.engine.tables import UNITS, Table, is_ours
-from jaxrl_bias.envs import Environment, finite, registry
-from jaxrl_bias.results.seeds import Seeds
+from jaxrl_bias.experiment.document import Experiment
+from jaxrl_bias.experiment.objects import UNITS, Table, is_ours
+from jaxrl_bias.experiment.reader import Reader, construct, spelt
+from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.rules import RULES, Rule
 from jaxrl_bias.training import records
 from jaxrl_bias.training.schedule import Schedule, make_schedule

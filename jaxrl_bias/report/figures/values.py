@@ -3,12 +3,12 @@
 import numpy as np
 import xarray as xr
 
-from jaxrl_bias.results.cautions import figure_cautions
+from jaxrl_bias.analysis.cautions import figure_cautions
+from jaxrl_bias.analysis.final import Estimate, estimate
+from jaxrl_bias.report.figures.panels import Panel, Series
+from jaxrl_bias.report.figures.selection import Selection
+from jaxrl_bias.report.figures.style import INK, Look
 from jaxrl_bias.results.dataset import TABLE
-from jaxrl_bias.results.figures.panels import Panel, Series
-from jaxrl_bias.results.figures.selection import Selection
-from jaxrl_bias.results.figures.style import INK, Look
-from jaxrl_bias.results.final import Estimate, estimate
 
 _MOST_NAMED = 25
 

@@ -12,16 +12,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jaxrl_bias.core.errors import located, match_name, require
-from jaxrl_bias.engine.experiment import Experiment
-from jaxrl_bias.engine.overrides import shorten, subtable
-from jaxrl_bias.engine.tables import Table
-from jaxrl_bias.results.dataset import infinite_runs, swept_names, time_axis
-from jaxrl_bias.results.export import Tabulated, listing, number_text
-from jaxrl_bias.results.final import runs_begun
-from jaxrl_bias.results.migration import legacy_note
-from jaxrl_bias.results.naming import config_labels, panel_labels, setting_title, value_text
-from jaxrl_bias.results.scores import (
+from jaxrl_bias.analysis.final import runs_begun
+from jaxrl_bias.analysis.scores import (
     Source,
     agent_results,
     choose_metric,
@@ -33,8 +25,16 @@ from jaxrl_bias.results.scores import (
     seed_scores,
     window_records,
 )
-from jaxrl_bias.results.seeds import Seeds
-from jaxrl_bias.results.sizes import ranked_by
+from jaxrl_bias.analysis.sizes import ranked_by
+from jaxrl_bias.core.errors import located, match_name, require
+from jaxrl_bias.experiment.document import Experiment
+from jaxrl_bias.experiment.objects import Table
+from jaxrl_bias.experiment.overrides import shorten, subtable
+from jaxrl_bias.experiment.seeds import Seeds
+from jaxrl_bias.report.text import Tabulated, listing, number_text
+from jaxrl_bias.results.dataset import infinite_runs, swept_names, time_axis
+from jaxrl_bias.results.migration import legacy_note
+from jaxrl_bias.results.naming import config_labels, panel_labels, setting_title, value_text
 from jaxrl_bias.results.subsets import selection_note
 from jaxrl_bias.rules import RULES
 

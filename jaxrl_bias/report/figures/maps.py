@@ -11,16 +11,19 @@ from matplotlib.collections import QuadMesh
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 
+from jaxrl_bias.analysis.cautions import figure_cautions
+from jaxrl_bias.analysis.final import ending, final_estimate
+from jaxrl_bias.analysis.scores import merit
+from jaxrl_bias.analysis.sizes import ranked_by
 from jaxrl_bias.core.errors import require
-from jaxrl_bias.results.cautions import figure_cautions
-from jaxrl_bias.results.figures.selection import (
+from jaxrl_bias.report.figures.selection import (
     MOST_PANELS,
     agent_numbers,
     matching,
     showing,
     spread,
 )
-from jaxrl_bias.results.figures.sheet import (
+from jaxrl_bias.report.figures.sheet import (
     NewFigure,
     in_rows,
     legend,
@@ -29,8 +32,7 @@ from jaxrl_bias.results.figures.sheet import (
     sheet,
     wrapped,
 )
-from jaxrl_bias.results.figures.style import Look, looks, shade
-from jaxrl_bias.results.final import ending, final_estimate
+from jaxrl_bias.report.figures.style import Look, looks, shade
 from jaxrl_bias.results.naming import (
     metric_title,
     panel_labels,
@@ -38,8 +40,6 @@ from jaxrl_bias.results.naming import (
     setting_title,
     swept_values,
 )
-from jaxrl_bias.results.scores import merit
-from jaxrl_bias.results.sizes import ranked_by
 
 _UNCLEAR = "lead not clear"
 

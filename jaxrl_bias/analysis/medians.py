@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 from scipy.special import bdtr
 
-from jaxrl_bias.results import export
+from jaxrl_bias.report import text as export
 
 
 class Median(NamedTuple):

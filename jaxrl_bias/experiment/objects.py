@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxrl_bias.agents import AGENTS, Agent
 from jaxrl_bias.core.settings import Settings, field_values
-from jaxrl_bias.engine import user_code
 from jaxrl_bias.envs import ENVIRONMENTS, Environment
+from jaxrl_bias.experiment import user_code
 from jaxrl_bias.rules import RULES, Rule
 
 Table = dict[str, Any]

@@ -13,7 +13,7 @@ from matplotlib.axis import Axis, XAxis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from jaxrl_bias.results.figures.style import FONT_SIZE, INK, Look
+from jaxrl_bias.report.figures.style import FONT_SIZE, INK, Look
 
 T = TypeVar("T")
 NewFigure = Callable[..., Figure]  # `Figure`, or `pyplot.figure` for one that is to be shown

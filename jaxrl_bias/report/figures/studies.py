@@ -6,12 +6,12 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxrl_bias.results.figures.curves import curve_panels
-from jaxrl_bias.results.figures.panels import Panel, draw_rows
-from jaxrl_bias.results.figures.selection import Selection, select
-from jaxrl_bias.results.figures.sheet import FULL_WIDTH, in_rows, set_ticks, set_words, sheet
-from jaxrl_bias.results.figures.style import PALETTE, TRUTH, Look, Plate, looks
-from jaxrl_bias.results.medians import last_medians, row_medians
+from jaxrl_bias.analysis.medians import last_medians, row_medians
+from jaxrl_bias.report.figures.curves import curve_panels
+from jaxrl_bias.report.figures.panels import Panel, draw_rows
+from jaxrl_bias.report.figures.selection import Selection, select
+from jaxrl_bias.report.figures.sheet import FULL_WIDTH, in_rows, set_ticks, set_words, sheet
+from jaxrl_bias.report.figures.style import PALETTE, TRUTH, Look, Plate, looks
 
 _TITLES = {
     "bias": "Bias",

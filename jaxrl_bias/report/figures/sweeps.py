@@ -5,12 +5,12 @@ from itertools import chain
 import numpy as np
 import xarray as xr
 
+from jaxrl_bias.analysis.cautions import figure_cautions
+from jaxrl_bias.analysis.final import final_estimate
 from jaxrl_bias.core.errors import require
-from jaxrl_bias.results.cautions import figure_cautions
-from jaxrl_bias.results.figures.curves import blank_panel
-from jaxrl_bias.results.figures.panels import Panel, Series
-from jaxrl_bias.results.figures.selection import Selection
-from jaxrl_bias.results.final import final_estimate
+from jaxrl_bias.report.figures.curves import blank_panel
+from jaxrl_bias.report.figures.panels import Panel, Series
+from jaxrl_bias.report.figures.selection import Selection
 from jaxrl_bias.results.naming import setting_texts, setting_title, swept_values
 
 _TICK_GAP = 0.12  # of the axis

@@ -11,13 +11,13 @@ from typing import Any
 import jinja2
 import xarray as xr
 
+from jaxrl_bias.analysis.cautions import banners
+from jaxrl_bias.analysis.compare import compare
+from jaxrl_bias.analysis.final import final_table
 from jaxrl_bias.core.errors import UserError
+from jaxrl_bias.report.figures.plates import agent_plates
+from jaxrl_bias.report.figures.style import Plate, styled
 from jaxrl_bias.results import files, store
-from jaxrl_bias.results.cautions import banners
-from jaxrl_bias.results.compare import compare
-from jaxrl_bias.results.figures.plates import agent_plates
-from jaxrl_bias.results.figures.style import Plate, styled
-from jaxrl_bias.results.final import final_table
 
 # Without a date, the same results give the same files.
 _FORMATS = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
@@ -43,7 +43,7 @@ def write_report(dataset: xr.Dataset, folder: Path) -> Path:
 def _plates(dataset: xr.Dataset) -> Iterable[Plate]:
     if dataset.attrs["kind"] == "agents":
         return agent_plates(dataset)
-    from jaxrl_bias.results.figures.studies import study_plates
+    from jaxrl_bias.report.figures.studies import study_plates
 
     return study_plates(dataset)
 

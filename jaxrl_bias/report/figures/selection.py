@@ -8,8 +8,8 @@ import numpy as np
 import xarray as xr
 
 from jaxrl_bias.core.errors import match_name, require
+from jaxrl_bias.report.figures.style import Look, looks
 from jaxrl_bias.results.dataset import swept_names
-from jaxrl_bias.results.figures.style import Look, looks
 from jaxrl_bias.results.naming import (
     config_labels,
     match_setting,

@@ -7,16 +7,17 @@ from itertools import chain, combinations
 import numpy as np
 import xarray as xr
 
+from jaxrl_bias.analysis.final import ending, lacks_rmse, measured_metrics
+from jaxrl_bias.analysis.sizes import uncancelled
+from jaxrl_bias.report.figures.curves import curve_panels
+from jaxrl_bias.report.figures.maps import draw_maps, find_leads
+from jaxrl_bias.report.figures.panels import Panel, draw_rows
+from jaxrl_bias.report.figures.selection import MOST_PANELS, Selection, select
+from jaxrl_bias.report.figures.sheet import FULL_WIDTH, in_rows
+from jaxrl_bias.report.figures.style import Plate
+from jaxrl_bias.report.figures.sweeps import sweep_panels
+from jaxrl_bias.report.figures.values import value_panels
 from jaxrl_bias.results.dataset import TABLE, swept_names
-from jaxrl_bias.results.figures.curves import curve_panels
-from jaxrl_bias.results.figures.maps import draw_maps, find_leads
-from jaxrl_bias.results.figures.panels import Panel, draw_rows
-from jaxrl_bias.results.figures.selection import MOST_PANELS, Selection, select
-from jaxrl_bias.results.figures.sheet import FULL_WIDTH, in_rows
-from jaxrl_bias.results.figures.style import Plate
-from jaxrl_bias.results.figures.sweeps import sweep_panels
-from jaxrl_bias.results.figures.values import value_panels
-from jaxrl_bias.results.final import ending, lacks_rmse, measured_metrics
 from jaxrl_bias.results.naming import (
     metric_title,
     panel_labels,
@@ -24,7 +25,6 @@ from jaxrl_bias.results.naming import (
     setting_title,
     swept_values,
 )
-from jaxrl_bias.results.sizes import uncancelled
 
 _MOST_DETAILED_PANELS = 5
 _SAMPLED_PANELS = 3

@@ -13,13 +13,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jaxrl_bias.core.errors import UserError, match_name, require
-from jaxrl_bias.results import inference
-from jaxrl_bias.results.export import Tabulated, interval_text, listing, number_text
-from jaxrl_bias.results.migration import legacy_note
-from jaxrl_bias.results.naming import config_labels, panel_labels
-from jaxrl_bias.results.reference import Reference, reference_merits
-from jaxrl_bias.results.scores import (
+from jaxrl_bias.analysis import intervals as inference
+from jaxrl_bias.analysis.reference import Reference, reference_merits
+from jaxrl_bias.analysis.scores import (
     Scores,
     Source,
     agent_results,
@@ -29,6 +25,10 @@ from jaxrl_bias.results.scores import (
     direction,
     seed_scores,
 )
+from jaxrl_bias.core.errors import UserError, match_name, require
+from jaxrl_bias.report.text import Tabulated, interval_text, listing, number_text
+from jaxrl_bias.results.migration import legacy_note
+from jaxrl_bias.results.naming import config_labels, panel_labels
 from jaxrl_bias.results.subsets import selection_note
 
 UNCLEAR = "no clear difference"

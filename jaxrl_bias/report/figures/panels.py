@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from jaxrl_bias.results.figures.sheet import NewFigure, legend, set_ticks, set_words, sheet, wrapped
-from jaxrl_bias.results.figures.style import TRUTH, Look, vary
-from jaxrl_bias.results.final import Estimate
+from jaxrl_bias.analysis.final import Estimate
+from jaxrl_bias.report.figures.sheet import NewFigure, legend, set_ticks, set_words, sheet, wrapped
+from jaxrl_bias.report.figures.style import TRUTH, Look, vary
 
 _MARKS = 5  # on a curve, to tell it from the others without colour
 _MOST_VECTOR_POINTS = 250  # more are drawn as pixels, or the files grow to megabytes

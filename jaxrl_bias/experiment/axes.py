@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl_bias.core.errors import located, require
 from jaxrl_bias.core.settings import Settings
-from jaxrl_bias.engine.tables import Table
+from jaxrl_bias.experiment.objects import Table
 
 MAX_CONFIGURATIONS = 100_000
 

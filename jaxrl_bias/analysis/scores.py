@@ -8,12 +8,12 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from jaxrl_bias.analysis.sizes import SIGNED, ranked_by, size_name
 from jaxrl_bias.core.errors import match_name, require
+from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results import store
 from jaxrl_bias.results.dataset import metric_names, time_axis, users_metrics
 from jaxrl_bias.results.migration import LEGACY, legacy_note
-from jaxrl_bias.results.seeds import Seeds
-from jaxrl_bias.results.sizes import SIGNED, ranked_by, size_name
 from jaxrl_bias.results.subsets import as_if_run
 
 Direction = Literal["higher", "lower", "nearer zero"]

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import xarray as xr
 
+from jaxrl_bias.analysis.final import ending, final_estimate, final_records, runs_begun
+from jaxrl_bias.analysis.sizes import SIGNED, cancels, size_name
+from jaxrl_bias.experiment.seeds import Seeds
+from jaxrl_bias.report.text import listing
 from jaxrl_bias.results.dataset import infinite_runs, metric_names, time_axis
-from jaxrl_bias.results.export import listing
-from jaxrl_bias.results.final import ending, final_estimate, final_records, runs_begun
 from jaxrl_bias.results.migration import legacy_note
 from jaxrl_bias.results.naming import config_labels, metric_title, panel_labels
-from jaxrl_bias.results.seeds import Seeds
-from jaxrl_bias.results.sizes import SIGNED, cancels, size_name
 from jaxrl_bias.results.subsets import selection_note
 
 _MUCH_CLIPPED = 0.01  # of C51's target mass

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from jaxrl_bias.core.control import in_float32
 from jaxrl_bias.core.errors import located, require
-from jaxrl_bias.engine.experiment import Experiment
-from jaxrl_bias.engine.grid import expand
 from jaxrl_bias.engine.progress import Progress, Record
+from jaxrl_bias.experiment.document import Experiment
+from jaxrl_bias.experiment.expansion import expand
 
 if TYPE_CHECKING:
     import xarray as xr

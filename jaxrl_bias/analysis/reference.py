@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxrl_bias.analysis.scores import merit
 from jaxrl_bias.core.errors import UserError, located, match_name, require
-from jaxrl_bias.results.scores import merit
 
 Reference = Mapping[str, Sequence[float]] | str | os.PathLike[str]
 

@@ -1,0 +1,1 @@
+"""From a dataset to verdicts: scores, intervals, comparisons and the best settings."""

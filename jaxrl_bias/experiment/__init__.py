@@ -1,0 +1,1 @@
+"""From a file, or Python objects, to checked configurations."""

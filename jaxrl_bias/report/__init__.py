@@ -1,0 +1,1 @@
+"""From verdicts to what people read: text tables, figures and the page."""
