@@ -42,11 +42,11 @@ def through_train(path: str) -> dict[str, float]:
     options = {
         f"{only.schedule.unit}s": only.schedule.length,
         "records": only.schedule.times,
-        "evaluation": only.task.evaluation,
+        "evaluation": only.runnable.evaluation,
     }
 
     def train(seed: Any) -> Any:
-        return jb.train(only.task.agent, only.env, jax.random.key(seed), **options)[1]
+        return jb.train(only.runnable.agent, only.parts["env"], jax.random.key(seed), **options)[1]
 
     seeds, began = grid.seeds.array(), time.perf_counter()
     compiled = jax.jit(jax.vmap(train)).lower(seeds).compile()

@@ -13,19 +13,19 @@ if TYPE_CHECKING:
     from jaxrl_bias import losses as losses
     from jaxrl_bias import rules as rules
     from jaxrl_bias import testing as testing
-    from jaxrl_bias.analysis.best import best as best
-    from jaxrl_bias.analysis.compare import compare as compare
+    from jaxrl_bias.api import merge as merge
     from jaxrl_bias.api import plan as plan
     from jaxrl_bias.api import run as run
     from jaxrl_bias.core.errors import UserError as UserError
-    from jaxrl_bias.engine.merging import merge as merge
-    from jaxrl_bias.engine.policies import load_policy as load_policy
     from jaxrl_bias.experiment.document import Experiment as Experiment
+    from jaxrl_bias.report.best import best as best
+    from jaxrl_bias.report.comparison import compare as compare
     from jaxrl_bias.report.figures import plot as plot
     from jaxrl_bias.report.figures import plot_map as plot_map
     from jaxrl_bias.report.figures import plot_sweep as plot_sweep
+    from jaxrl_bias.results.policies import load_policy as load_policy
     from jaxrl_bias.results.store import load as load
-    from jaxrl_bias.training.task import Evaluation as Evaluation
+    from jaxrl_bias.training.evaluation import Evaluation as Evaluation
     from jaxrl_bias.training.train import policy as policy
     from jaxrl_bias.training.train import train as train
 
@@ -33,14 +33,14 @@ __version__ = "0.2.0"
 
 _PACKAGES = ("agents", "envs", "estimators", "losses", "rules", "testing")
 _HOMES = {
-    "Evaluation": "training.task",
+    "Evaluation": "training.evaluation",
     "Experiment": "experiment.document",
     "UserError": "core.errors",
-    "best": "analysis.best",
-    "compare": "analysis.compare",
+    "best": "report.best",
+    "compare": "report.comparison",
     "load": "results.store",
-    "load_policy": "engine.policies",
-    "merge": "engine.merging",
+    "load_policy": "results.policies",
+    "merge": "api",
     "plan": "api",
     "plot": "report.figures",
     "plot_map": "report.figures",

@@ -1,4 +1,7 @@
-"""`jb.run` and `jb.plan`. They check an experiment first, and only then import the engine."""
+"""`jb.run`, `jb.plan` and `jb.merge`: from an experiment, through the engine, to the report.
+
+The engine and the report take a second to import, so a mistake in a file is reported before that.
+"""
 
 import os
 from collections.abc import Callable, Mapping
@@ -7,15 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from jaxrl_bias.core.control import in_float32
 from jaxrl_bias.core.errors import located, require
-from jaxrl_bias.engine.progress import Progress, Record
 from jaxrl_bias.experiment.document import Experiment
 from jaxrl_bias.experiment.expansion import expand
 
 if TYPE_CHECKING:
     import xarray as xr
 
-    from jaxrl_bias.engine.forecast import Forecast
-    from jaxrl_bias.engine.studies import Study
+    from jaxrl_bias.engine.runner import Progress, Record
+    from jaxrl_bias.report.forecast import Forecast
 
 Source = str | os.PathLike[str] | Experiment
 
@@ -31,8 +33,8 @@ def run(
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     report: bool = True,
-    callback: Callable[[Record], None] | None = None,
-    progress: Callable[[Progress], None] | None = None,
+    callback: "Callable[[Record], None] | None" = None,
+    progress: "Callable[[Progress], None] | None" = None,
 ) -> "xr.Dataset":
     """Run an experiment into `out`, by default results/<name>, and return its results.
 
@@ -40,13 +42,11 @@ def run(
     `callback` gets a `Record` each time that a wave of seeds passes one.
     """
     experiment = prepare(experiment, seeds, steps, episodes, set)
-    folder = results_folder(experiment, out)
-    grid = expand(experiment) if experiment.kind == "agents" else None
-    from jaxrl_bias.engine import execution
+    folder, grid = results_folder(experiment, out), expand(experiment)
+    from jaxrl_bias.engine import devices, runner, sweep
 
-    if grid is None:
-        return execution.run_study(experiment, folder, overwrite, report, progress)
-    return execution.run_sweep(experiment, grid, folder, overwrite, report, callback, progress)
+    dataset = runner.Runner(sweep.Sweep(grid), folder, callback, progress).run(overwrite)
+    return _reported(dataset, folder, report and devices.is_leader())
 
 
 @in_float32()
@@ -58,17 +58,26 @@ def plan(
     episodes: int | None = None,
     set: Mapping[str, Any] | None = None,
     trial: bool = False,
-) -> "Forecast | Study":
+) -> "Forecast":
     """What a run would take, without training. With `trial`, a few seconds' training times it."""
-    experiment = prepare(experiment, seeds, steps, episodes, set)
-    grid = expand(experiment) if experiment.kind == "agents" else None
-    from jaxrl_bias.engine import forecast, studies, sweep
+    grid = expand(prepare(experiment, seeds, steps, episodes, set))
+    from jaxrl_bias.engine.sweep import Sweep
+    from jaxrl_bias.report.forecast import forecast
 
-    return (
-        forecast.forecast(sweep.Sweep(experiment, grid), trial)
-        if grid
-        else studies.Study(experiment)
-    )
+    return forecast(Sweep(grid), trial)
+
+
+def merge(
+    *sources: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    overwrite: bool = False,
+    report: bool = True,
+) -> "xr.Dataset":
+    """Merge finished results folders into `out`, as if one job had run all their seeds."""
+    from jaxrl_bias.results.merging import merge_into
+
+    folder = Path(out).expanduser()
+    return _reported(merge_into(folder, sources, overwrite), folder, report)
 
 
 def prepare(
@@ -87,3 +96,11 @@ def results_folder(experiment: Experiment, out: str | os.PathLike[str] | None) -
     with located(experiment.origin):
         require(Path(name).name == name and name.strip("."), f"name: {name!r} cannot name a folder")
     return Path("results", name)
+
+
+def _reported(dataset: "xr.Dataset", folder: Path, report: bool) -> "xr.Dataset":
+    if report:
+        from jaxrl_bias.report.page import write_report
+
+        write_report(dataset, folder)
+    return dataset

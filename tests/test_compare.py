@@ -7,11 +7,11 @@ import pytest
 from markdown_it import MarkdownIt
 from scipy import stats
 
-from jaxrl_bias.analysis.compare import compare
 from jaxrl_bias.analysis.scores import mean_scores, merit, seed_scores
 from jaxrl_bias.core.errors import UserError
 from jaxrl_bias.experiment.seeds import Seeds
-from jaxrl_bias.results import files, store
+from jaxrl_bias.report.comparison import compare
+from jaxrl_bias.results import store
 from jaxrl_bias.results.dataset import to_dataset
 from jaxrl_bias.results.moments import Moments
 from jaxrl_bias.results.result import Label, Result
@@ -193,7 +193,7 @@ def test_folders_are_pooled_on_shared_seeds(tmp_path):
     folders = tmp_path / "old", tmp_path / "new"
     results = result("A", [50, 1, 2, 3]), result("A", [2, 4, 6, 50], first=1, times=[7])
     for folder, own in zip(folders, results, strict=True):
-        store.write_dataset(folder / files.RESULTS, dataset(own))
+        store.write_dataset(folder / store.RESULTS, dataset(own))
     comparison = compare(*folders)
     row = only_row(comparison.differences)
     assert (row.agent, row.baseline, row.pairs, row.difference) == ("A (new)", "A (old)", 3, 2)

@@ -12,9 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxrl_bias as jb
-from jaxrl_bias.engine import layout, pacing
+from jaxrl_bias.engine import pacing, plan
 from jaxrl_bias.engine.runner import waves_of
 from jaxrl_bias.engine.sweep import Sweep
+from jaxrl_bias.experiment.expansion import expand
 from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results import moments
 
@@ -61,13 +62,13 @@ def test_the_program_lowers_for_accelerators(platform):
     agents = {"T": {"rule": "tqc"}, "R": {"type": "rainbow", **deep}}
     continuous = {"T": {"rule": "tqc", "replay_capacity": 10}}
     for env, own in (("chain", agents), ("gymnax/Pendulum-v1", continuous)):
-        sweep = Sweep(jb.Experiment(steps=10, env={"name": env}, agents=own))
+        sweep = Sweep(expand(jb.Experiment(steps=10, env={"name": env}, agents=own)))
         wave = next(waves_of(sweep, *sweep.lay_out()))
         arguments = (
-            wave.program.tasks,
-            wave.lanes,
+            wave.program.stacked,
+            wave.blocks,
             wave.shapes(),
-            [part.legs(0, 1) for part in wave.parts],
+            [runs.segments(0, 1) for runs in wave.groups],
         )
         exported = jax.export.export(wave.program.advance, platforms=[platform])(*arguments)
         assert exported.platforms == (platform,)
@@ -221,14 +222,14 @@ def test_statistics_of_ten_million_runs_agree_with_float64(offset, spread):
     st.lists(st.integers(1, 200), min_size=1, max_size=6), st.integers(1, 8), st.integers(11, 3_000)
 )
 def test_waves_fit_and_cover_each_run_once_however_they_are_resumed(counts, devices, memory):
-    demand = layout.Demand(counts, run_bytes=10, block_bytes=1, most_runs=64)
-    (shape,) = layout.fit([demand], devices, memory)
-    assert layout.wave_bytes(demand, shape) <= memory
+    demand = plan.Demand(counts, run_bytes=10, block_bytes=1, most_runs=64)
+    (shape,) = plan.fit([demand], devices, memory)
+    assert plan.wave_bytes(demand, shape) <= memory
     whole, left = shape._replace(blocks=shape.blocks * devices), [Seeds.parse(n) for n in counts]
-    waves = list(layout.cut(left, whole))
-    assert len(waves) == layout.count_waves(demand, shape, devices)
+    waves = list(plan.cut(left, whole))
+    assert len(waves) == plan.count_waves(demand, shape, devices)
     for wave in waves:
-        assert next(layout.cut(left, whole)) == wave
+        assert next(plan.cut(left, whole)) == wave
         for configuration, seeds in wave:
             assert not seeds - left[configuration]
             left[configuration] -= seeds
@@ -245,22 +246,22 @@ def test_a_trial_times_the_plan():
     assert 0 < jb.plan(experiment({"Q": {}}), trial=True).seconds < np.inf
 
 
-def test_stretches_grow_with_care_and_shrink_at_once():
+def test_calls_grow_with_care_and_shrink_at_once():
     def after(asked, done, seconds):
         pace = pacing.Pace()
         pace.adjust(1, 1e-3)
-        pace.ticks = asked
+        pace.amount = asked
         pace.adjust(done, seconds)
-        return pace.ticks
+        return pace.amount
 
     assert after(asked=10, done=10, seconds=1e-6) == 80
     assert after(asked=1_000, done=1_000, seconds=100) == 10
     assert after(asked=1_000, done=2, seconds=1e-3) == 1_000
 
 
-@pytest.mark.parametrize(("fixed", "tick"), [(1.2, 1e-4), (3, 1e-2), (0.5, 1e-6)])
-def test_a_fixed_cost_stays_a_small_share_of_each_call(fixed, tick):
+@pytest.mark.parametrize(("fixed", "step"), [(1.2, 1e-4), (3, 1e-2), (0.5, 1e-6)])
+def test_a_fixed_cost_stays_a_small_share_of_each_call(fixed, step):
     pace = pacing.Pace()
     for _ in range(12):
-        pace.adjust(pace.ticks, fixed + tick * pace.ticks)
-    assert 4 * fixed < tick * pace.ticks < 16
+        pace.adjust(pace.amount, fixed + step * pace.amount)
+    assert 4 * fixed < step * pace.amount < 16

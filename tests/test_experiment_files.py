@@ -102,9 +102,9 @@ def test_a_file_as_people_type_and_save_it(write):
     messy = write("messy.toml", "")
     messy.write_bytes(codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode())
     (a,), (b,) = configurations(clean), configurations(messy)
-    assert (a.task.agent, a.env, a.schedule, a.env_name) == (
-        b.task.agent,
-        b.env,
+    assert (a.runnable.agent, a.parts["env"], a.schedule, a.env_name) == (
+        b.runnable.agent,
+        b.parts["env"],
         b.schedule,
         b.env_name,
     )
@@ -130,7 +130,7 @@ agents."E 1.0" = { epsilon = 0.4, members = 7 }
 
 
 def summary(configuration):
-    agent = configuration.task.agent
+    agent = configuration.runnable.agent
     return configuration.env_name, agent.rule.members, agent.epsilon, configuration.schedule.length
 
 
@@ -140,7 +140,7 @@ def test_later_tables_win_and_defaults_reach_only_those_that_have_the_setting(wr
         ("chain", 1, 0.2, 100), ("chain", 3, 0.3, 100), ("chain", 4, 0.3, 100),
         ("roulette", 1, 0.2, 200), ("roulette", 7, 0.4, 200),
     ]  # fmt: skip
-    assert [c.env.discount for c in found] == [1, 1, 1, 0.5, 0.5]
+    assert [c.parts["env"].discount for c in found] == [1, 1, 1, 0.5, 0.5]
 
 
 def test_the_command_line_has_the_last_word(write):
@@ -158,7 +158,7 @@ def test_the_agent_and_rule_follow_the_environment(write):
         env.sweep.name = ["chain", "gymnax/CartPole-v1", "gymnax/Pendulum-v1"]
         agents.A = {}
     """
-    agents = [c.task.agent for c in configurations(write("e.toml", text))]
+    agents = [c.runnable.agent for c in configurations(write("e.toml", text))]
     assert [(type(a).__name__, a.rule) for a in agents] == [
         ("Tabular", jb.rules.QL()), ("DQN", jb.rules.QL()), ("SAC", jb.rules.Maxmin(members=2)),
     ]  # fmt: skip
@@ -171,7 +171,7 @@ def test_python_objects_stand_in_for_tables(write):
     )
     for source in (experiment, write("e.toml", experiment.to_toml())):
         (only,) = configurations(source)
-        assert (only.task.agent, only.env) == (agent, jb.envs.Chain(mean=0.5))
+        assert (only.runnable.agent, only.parts["env"]) == (agent, jb.envs.Chain(mean=0.5))
     assert experiment.document["seeds"] == "3:6"
 
 
@@ -203,7 +203,9 @@ def test_a_later_default_wins_over_an_agents_own_table(write):
     text = BASE + "epsilon = 0.1\natoms = 20\n[agents.T]\nrule = 'tqc'\n"
     text += "[when.chain]\ndefaults.epsilon = 0.9"
     found = configurations(write("e.toml", text), changes={"defaults.atoms": 10})
-    assert [(c.task.agent.epsilon, c.task.agent.rule.atoms) for c in found] == [(0.9, 10)] * 2
+    assert [(c.runnable.agent.epsilon, c.runnable.agent.rule.atoms) for c in found] == [
+        (0.9, 10)
+    ] * 2
 
 
 def test_defaults_change_neither_an_object_nor_an_actors_own_rule():
@@ -211,7 +213,7 @@ def test_defaults_change_neither_an_object_nor_an_actors_own_rule():
     experiment = jb.Experiment(
         steps=1, env="gymnax/Pendulum-v1", defaults={"members": 10}, agents=agents
     )
-    found = {c.label: c.task.agent.rule.members for c in configurations(experiment)}
+    found = {c.label: c.runnable.agent.rule.members for c in configurations(experiment)}
     assert found == {"SAC": 2, "Given": 5, "3": 10}
 
 

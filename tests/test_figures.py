@@ -8,13 +8,14 @@ import pytest
 from matplotlib import pyplot
 from matplotlib.figure import Figure
 
-from jaxrl_bias.analysis.final import final_table, interval_text
 from jaxrl_bias.core.errors import UserError
 from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.report.figures import plot, plot_map, plot_sweep
 from jaxrl_bias.report.figures.maps import Lead, find_leads
 from jaxrl_bias.report.figures.selection import select
 from jaxrl_bias.report.figures.values import value_panels
+from jaxrl_bias.report.final import final_table
+from jaxrl_bias.report.numbers import margin_text
 from jaxrl_bias.results.dataset import to_dataset
 from jaxrl_bias.results.moments import Moments
 from jaxrl_bias.results.naming import config_labels, panel_labels
@@ -111,7 +112,7 @@ def test_labels_name_only_the_settings_that_apply(grid):
     ],
 )
 def test_intervals_show_the_meaningful_digits(mean, margin, text):
-    assert interval_text(mean, margin) == text
+    assert margin_text(mean, margin) == text
 
 
 def test_final_table_counts_diverged_runs_and_never_shows_their_earlier_values():
@@ -230,7 +231,7 @@ def test_sweep_orders_its_points_and_draws_other_agents_as_levels(grid, ax):
 
 def test_learnt_values_leave_out_illegal_pairs():
     run = result("QL", bias=[[0.0]])
-    run.table = moments([[[1, 9], [2, 3]]])
+    run.q_values = moments([[[1, 9], [2, 3]]])
     run.truth["q_star"] = np.array([[0.5, NAN], [2, 2]])
     results = dataset(run)
     learnt, truth = value_panels(results, select(results))[0].series

@@ -9,8 +9,8 @@ import pytest
 import xarray as xr
 
 import jaxrl_bias as jb
-from jaxrl_bias.analysis.cautions import banners
-from jaxrl_bias.analysis.final import final_table
+from jaxrl_bias.report.cautions import banners
+from jaxrl_bias.report.final import final_table
 from jaxrl_bias.report.page import write_report
 from jaxrl_bias.results import store
 

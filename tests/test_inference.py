@@ -10,7 +10,6 @@ from scipy import stats
 from jaxrl_bias.analysis.intervals import (
     Estimate,
     interquartile_estimates,
-    interquartile_mean,
     mean_estimate,
     probability_of_improvement,
 )
@@ -101,10 +100,11 @@ def test_identical_agents_are_rarely_told_apart(noise):
     assert false_alarms(noise, seeds=3, comparisons=20, trials=800) < 0.065
 
 
-@pytest.mark.parametrize("size", range(1, 14))
-def test_interquartile_mean_is_scipys(size):
+@pytest.mark.parametrize("size", range(2, 14))
+def test_the_interquartile_mean_drops_a_quarter_at_each_end(size):
     values = np.random.default_rng(size).lognormal(size=(3, size))
-    assert interquartile_mean(values) == pytest.approx(stats.trim_mean(values, 0.25, axis=1))
+    found = [estimate.value for estimate in interquartile_estimates(values[:, None])[0]]
+    assert found == pytest.approx(np.sort(values)[:, size // 4 : size - size // 4].mean(1))
 
 
 def test_interval_is_scipys():

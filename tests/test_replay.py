@@ -10,7 +10,7 @@ from jaxrl_bias.agents import DQN
 from jaxrl_bias.agents.base import Transition
 from jaxrl_bias.agents.priorities import Priorities
 from jaxrl_bias.agents.replay import Replay
-from jaxrl_bias.engine.groups import bytes_of
+from jaxrl_bias.core.tracing import bytes_of
 from jaxrl_bias.envs.base import Environment, Spaces
 
 KEY = jax.random.key(0)

@@ -8,13 +8,12 @@ from xml.etree import ElementTree
 import matplotlib as mpl
 import numpy as np
 import pandas as pd
-import pytest
 from test_figures import NAN, around, dataset, result
 
 from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.report.figures.plates import agent_plates
 from jaxrl_bias.report.page import write_report
-from jaxrl_bias.report.terminal import print_table
+from jaxrl_bias.report.tables import plain_table
 
 LABELS = ["<script>", r"$\x$", "_hidden", "=1+1", "../x", "漢字"]
 
@@ -95,23 +94,16 @@ def test_the_figures_follow_what_was_swept_and_measured():
     assert len(plates["diagnostics"].axes[0].lines) == 4 * 4
 
 
-@pytest.fixture
-def printed(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "80")
-
-    def lines(title=None, **columns):
-        print_table(pd.DataFrame(columns), title)
-        return [line.rstrip() for line in capsys.readouterr().out.splitlines()]
-
-    return lines
+def printed(title="", **columns):
+    return plain_table(title, pd.DataFrame(columns), width=80).splitlines()
 
 
-def test_tables_print_text_as_it_is_and_align_numbers(printed):
+def test_tables_print_text_as_it_is_and_align_numbers():
     title, _, _, *rows = printed("[red]", agent=["[b]A[/b]", ":smile:"], bias=["-10.5", "2.5"])
     assert [title, *rows] == ["[red]", "[b]A[/b]  -10.5", ":smile:     2.5"]
 
 
-def test_a_wide_table_is_printed_in_parts_that_each_name_their_rows(printed):
+def test_a_wide_table_is_printed_in_parts_that_each_name_their_rows():
     figures = {f"metric{i}": [f"{i}.123456 ± 0.000012", f"{i}.5 ± 0.1"] for i in range(6)}
     lines = printed(agent=["QL", "QL"], env=["chain", "roulette"], **figures, seeds=["3", "3"])
     assert max(map(len, lines)) <= 80
@@ -120,5 +112,5 @@ def test_a_wide_table_is_printed_in_parts_that_each_name_their_rows(printed):
     assert lines[-1] == "In every row: seeds 3"
 
 
-def test_a_label_wider_than_the_terminal_is_not_cut(printed):
+def test_a_label_wider_than_the_terminal_is_not_cut():
     assert printed(agent=["x" * 200], bias=["1.5"])[-1] == "x" * 200 + "   1.5"

@@ -11,6 +11,7 @@ import xarray as xr
 
 import jaxrl_bias as jb
 from jaxrl_bias.engine.sweep import Sweep
+from jaxrl_bias.experiment.expansion import expand
 from jaxrl_bias.results import store
 
 FILE = """
@@ -128,7 +129,7 @@ def test_another_version_reuses_nothing(write, monkeypatch):
     write("e.toml", FILE)
     run()
     monkeypatch.setattr(
-        "jaxrl_bias.engine.fingerprint.library_versions", lambda: {"jaxrl_bias": "9"}
+        "jaxrl_bias.experiment.identity.library_versions", lambda: {"jaxrl_bias": "9"}
     )
     assert run()[1] == 8
 
@@ -190,7 +191,7 @@ def test_closures_and_a_notebooks_globals_decide_reuse_too():
             {"agents": {"A": {"type": "dqn", "learning_rate": lambda count: rate}}},
         ]
         base = {"steps": 5, "env": "chain", "agents": {"A": {}}}
-        return np.array([Sweep(jb.Experiment(**base | v)).identity for v in variants])
+        return np.array([Sweep(expand(jb.Experiment(**base | v))).identity for v in variants])
 
     before = fingerprints(0.1)
     scale[0] = 2.0
@@ -219,7 +220,7 @@ def test_a_checkpoint_that_no_longer_fits_is_neither_used_nor_lost_unasked(write
     assert trained == 8 and dataset.attrs["complete"]
 
 
-def test_a_signal_in_the_last_stretch_lets_the_sweep_finish(write):
+def test_a_signal_in_the_last_call_lets_the_sweep_finish(write):
     def stop(record):
         os.kill(os.getpid(), signal.SIGTERM)
 

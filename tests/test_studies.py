@@ -5,16 +5,15 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import jaxrl_bias as jb
 from jaxrl_bias import estimators, rules
-from jaxrl_bias.analysis.final import study_table
-from jaxrl_bias.analysis.medians import median
+from jaxrl_bias.analysis.intervals import medians
 from jaxrl_bias.core.errors import UserError
-from jaxrl_bias.engine import studies
-from jaxrl_bias.engine.studies import Study
 from jaxrl_bias.experiment.document import Experiment
 from jaxrl_bias.report.figures.studies import study_plates
 from jaxrl_bias.report.figures.style import styled
-from jaxrl_bias.results import files, store
+from jaxrl_bias.report.final import final_table
+from jaxrl_bias.results import store
 from jaxrl_bias.studies import one_state
 
 LAB = """
@@ -68,7 +67,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def lab(folder):
-    store.publish(folder, Study(write_lab(folder)).compute(folder))
+    jb.run(write_lab(folder), out=folder, report=False)
     return store.load(folder)
 
 
@@ -103,12 +102,12 @@ def test_the_splits_are_stored(lab):
     assert 1 < lab["best_split"].max() < 6
 
 
-def test_a_seed_is_the_same_alone_and_in_padded_waves(lab, folder, monkeypatch):
-    monkeypatch.setattr(studies, "_CPU_NUMBERS", 2 * 12)  # two trials of SE on each device
+def test_a_seed_is_the_same_alone_and_in_padded_waves(lab, folder, tmp_path):
     changes = {"seeds": "7:10,500:502", "agents": {"SE": {}}, "gaussians.gap": 1}
     progress = []
-    study = Study(Experiment.load(folder / "lab.toml").override(changes))
-    few = rows(study.compute(folder, progress.append), "SE", "noise")
+    study = Experiment.load(folder / "lab.toml").override(changes | {"memory_gigabytes": 1.5e-6})
+    assert jb.plan(study).groups[0].waves > 1
+    few = rows(jb.run(study, out=tmp_path, report=False, progress=progress.append), "SE", "noise")
     expected = rows(lab, "SE", "noise")["bias"].sel(seed=[7, 8, 9, 500, 501])
     np.testing.assert_array_equal(few["bias"], expected)
     np.testing.assert_allclose(few["bias_mean"], expected.mean("seed"), 1e-5)
@@ -119,7 +118,8 @@ def test_a_seed_is_the_same_alone_and_in_padded_waves(lab, folder, monkeypatch):
 def test_the_identity_follows_seeds_settings_and_the_users_code(tmp_path):
     def identity(changes, code=MINE):
         agents = {"mine": {"rule": "mine:Shifted", "members": 1}}
-        return Study(write_lab(tmp_path, code).override({"agents": agents} | changes)).identity
+        study = write_lab(tmp_path, code).override({"agents": agents, "seeds": 2} | changes)
+        return jb.run(study, out=tmp_path / "out", report=False).attrs["identity"]
 
     changed = [identity({key: 3}) for key in ("seeds", "splits.samples", "gaussians.std")]
     assert identity({}) == identity({"description": "other words"})
@@ -127,10 +127,10 @@ def test_the_identity_follows_seeds_settings_and_the_users_code(tmp_path):
 
 
 def test_the_labs_summary_table_and_figures(lab, folder):
-    summary = pd.read_csv(folder / files.SUMMARY)
+    summary = pd.read_csv(folder / store.SUMMARY)
     assert len(summary) == 4 * 3 * 2 * 2
     assert set(summary["seeds"]) == {20_000}
-    table = study_table(lab).set_index(["agent", "env"])
+    table = final_table(lab).set_index(["agent", "env"])
     assert table.loc[("SE", "noise"), "bias"][:4] in ("1.99", "2.00", "2.01")
     assert drawn(lab) == ["sampling", "noise", "mse_by_split", "best_split"]
 
@@ -143,7 +143,7 @@ def test_one_state_scores_against_the_greedy_policys_true_values():
     rewards = np.array([-0.3, 0, 0.9]) * np.sin(5)
     error = np.array([9, 10, 11]) - (rewards + rewards[-1])
     expected = {"bias": error.mean(), "variance": error.var(), "action_error": 0.6687}
-    found = jax.tree.map(float, one_state.measure(task, rule, fit))
+    found = jax.tree.map(float, task.runnable(rule, 1).measure(fit, True, True)[1])
     assert found == pytest.approx(expected | {"diverged": 0}, rel=1e-5)
 
 
@@ -164,21 +164,24 @@ def test_one_state_learns_an_easy_task_and_counts_divergence(tmp_path):
         agents={"_QL": {}},
     )
     progress = []
-    store.publish(tmp_path, Study(experiment).compute(tmp_path, progress.append))
+    jb.run(experiment, out=tmp_path, report=False, progress=progress.append)
     dataset = store.load(tmp_path)
     end = dataset.sel(step=1500)
     assert np.abs(end["bias"][0]).max() < 0.1  # and it would be -0.7 without bootstrapping
     assert end["action_error"][0].max() < 0.1
     assert end["diverged_mean"].values.tolist() == [0, 1]
     assert progress[-1].done == progress[-1].total == 2 * 3 * 1500
-    assert study_table(dataset).loc[1, ["median bias", "diverged"]].tolist() == ["n/a", "3"]
+    assert final_table(dataset).loc[1, ["median bias", "diverged"]].tolist() == ["n/a", "3"]
     assert drawn(dataset) == ["comparison_1", "course_1", "comparison_2", "course_2"]
 
 
 def test_a_medians_interval_is_the_sign_tests():
-    assert median(np.arange(1.0, 21)) == (10.5, 6, 15)
-    assert median(np.array([np.nan, *range(1, 7)])) == (3.5, 1, 6)
-    assert np.isnan(median(np.arange(5.0)).low)
+    def median(values):
+        return medians(np.array([values], float))[:, 0].tolist()
+
+    assert median(range(1, 21)) == [10.5, 6, 15]
+    assert median([np.nan, *range(1, 7)]) == [3.5, 1, 6]
+    assert np.isnan(median(range(5))[1:]).all()
 
 
 @pytest.mark.parametrize(
@@ -188,14 +191,14 @@ def test_a_medians_interval_is_the_sign_tests():
         ("estimators", {"steps": 10}, "unknown key 'steps'"),
         ("estimators", {"gaussians.sdt": 1}, "gaussians: unknown key 'sdt'. Did you mean 'std'"),
         ("estimators", {"noise.size": -1}, "noise.size: expected float >= 0"),
-        ("estimators", {"splits.samples": 1e9}, "splits: samples: expected int <= 2000"),
+        ("estimators", {"splits.samples": 1e9}, "splits.samples: expected int <= 2000"),
         ("estimators", {"variables": []}, "variables: expected"),
-        ("estimators", {"variables": [1e9]}, "lower one of variables"),
+        ("estimators", {"variables": [1e9]}, "variables: expected int <= 134217728"),
         ("estimators", {"agents": {}}, "needs at least one"),
         ("estimators", {"agents.EE.members": 7}, r"agents.EE on \[gaussians\]: 120 samples"),
         ("estimators", {"agents.EE.members": 1}, "agents.EE: members must be at least 2"),
         ("estimators", {"agents.SE.rule": "qll"}, "agents.SE.rule: .* Did you mean 'ql'"),
-        ("estimators", {"noise.sweep.size": list(range(500))}, "limit is 1,000"),
+        ("estimators", {"noise.sweep.size": list(range(50_000))}, "limit is 100,000"),
         ("tqc_toy", {"task.discount": 1}, "task.discount: expected float < 1"),
         ("tqc_toy", {"task.widths": [1e5, 1e5]}, "lower one of widths"),
         ("tqc_toy", {"agents.TQC.drop": 25}, "must be below atoms"),
@@ -205,14 +208,12 @@ def test_a_medians_interval_is_the_sign_tests():
 )
 def test_a_mistake_names_the_file_and_the_key(name, changes, message):
     with pytest.raises(UserError, match=rf"{name}\.toml: .*{message}"):
-        Study(Experiment.load(name).override(changes))
+        jb.plan(name, set=changes)
 
 
 def test_the_bundled_studies_are_planned_without_being_run():
-    assert "40 configurations x 1,000,000 seeds" in str(
-        Study(Experiment.load("estimators").override({"seeds": 1e6}))
-    )
-    assert "15 configurations x 40 seeds" in str(Study(Experiment.load("tqc_toy")))
+    assert "40 configurations x 1,000,000 seeds" in str(jb.plan("estimators", seeds=1e6))
+    assert "15 configurations x 40 seeds" in str(jb.plan("tqc_toy"))
 
 
 @pytest.mark.learning
@@ -221,7 +222,7 @@ def test_truncation_removes_the_overestimation_of_the_mean(tmp_path):
         "Mean": {"rule": "averaged", "members": 3},
         "TQC": {"rule": "tqc", "members": 2, "sweep": {"drop": [0, 5, 10, 16]}},
     }
-    dataset = Study(Experiment.load("tqc_toy").override({"agents": agents})).compute(tmp_path)
+    dataset = jb.run("tqc_toy", set={"agents": agents}, out=tmp_path, report=False)
     mean_of_3, drop_0, *truncated = dataset["bias"].sel(step=3000).median("seed").values
     assert min(mean_of_3, drop_0) > 100
     assert np.abs(truncated).max() < 20

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 import jaxrl_bias as jb
-from jaxrl_bias.analysis.best import best
-from jaxrl_bias.engine.fingerprint import settings_of
 from jaxrl_bias.experiment.document import Experiment
 from jaxrl_bias.experiment.expansion import expand
+from jaxrl_bias.report.best import best
 from jaxrl_bias.results.dataset import to_dataset
 from jaxrl_bias.results.moments import Moments
 from jaxrl_bias.results.result import Label, Result
@@ -26,9 +25,9 @@ def tuned(text, score, metric="return", kept=4, diverged=lambda agent: 0):
     experiment = Experiment(name="tuning", steps=1, seeds="10:14", **tomllib.loads(text))
     grid, results, owners = expand(experiment), [], {}
     for configuration in grid.configurations:
-        settings = settings_of(configuration)
-        swept = {name: value for (_, name), value in configuration.swept.items()}
-        owners |= {name: owner for owner, name in configuration.swept}
+        settings = configuration.settings
+        swept = configuration.swept["env"] | configuration.swept["agent"]
+        owners |= {name: owner for owner, own in configuration.swept.items() for name in own}
         label = Label(configuration.label, configuration.env_name, swept, json.dumps(settings))
         result = Result(label, np.array([1]), grid.seeds.first(kept), finished=grid.seeds)
         values = score(settings["agent"], settings["env"]), diverged(settings["agent"])
@@ -48,7 +47,7 @@ def by_epsilon(scores, **options):
 def confirmed(found, *keys):
     """These settings of each configuration that the confirming experiment runs."""
     return [
-        (c.env_name, c.label, *(settings_of(c)["agent"][key] for key in keys))
+        (c.env_name, c.label, *(c.settings["agent"][key] for key in keys))
         for c in expand(found.experiment).configurations
     ]
 

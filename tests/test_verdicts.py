@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 from test_figures import NAN, around, dataset, result
 
 import jaxrl_bias as jb
-from jaxrl_bias.analysis.cautions import banners
-from jaxrl_bias.analysis.final import final_table
+from jaxrl_bias.report.cautions import banners
 from jaxrl_bias.report.figures.maps import find_leads
 from jaxrl_bias.report.figures.plates import agent_plates
+from jaxrl_bias.report.final import final_table
 from jaxrl_bias.results.moments import Moments
 
 DECAYING = {"learning_rate_power": 0.8, "epsilon": 1.0, "epsilon_power": 0.5}

@@ -24,7 +24,7 @@ from jaxrl_bias.agents.replay import Batch, Rows
 from jaxrl_bias.core.control import when
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.randomness import branch
-from jaxrl_bias.core.settings import Auto, Count, Fraction, Positive, Scalar
+from jaxrl_bias.core.settings import AUTO, Count, Fraction, Positive, Scalar
 from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.rules import REDQ, TQC, Maxmin, Rule
 
@@ -48,13 +48,13 @@ class ActorCritic(ReplayAgent):
     batch_size: Count = 256
     replay_capacity: Count = 1_000_000
 
-    actor_widths: Widths | Auto = None
-    critic_widths: Widths | Auto = None
+    actor_widths: Widths = AUTO
+    critic_widths: Widths = AUTO
     actor: Code | None = None  # actor(outputs): a Flax module of observations
     critic: Code | None = None  # critic(atoms): a Flax module of observations and actions
     polyak: Fraction = 0.005
-    updates_per_step: Count | Auto = None  # of the critics
-    actor_period: Count | Auto = None  # in updates of the critics
+    updates_per_step: Count = AUTO  # of the critics
+    actor_period: Count = AUTO  # in updates of the critics
 
     def resolve(self, env: Environment) -> Self:
         require_continuous(self, env)
@@ -84,8 +84,8 @@ class ActorCritic(ReplayAgent):
 
         critics = jax.vmap(critic)(jax.random.split(critic_key, self.rule.members))
         return ActorCriticState(
-            actor=self.untrained(self._with_extras(actor)),
-            critics=self.untrained(critics),
+            actor=self.with_optimizer(self._with_extras(actor)),
+            critics=self.with_optimizer(critics),
             target_critics=critics,
             target_actor=None,
             rows=self.replay(env).init(),
@@ -156,7 +156,7 @@ class ActorCritic(ReplayAgent):
 
         critics = state.critics.parameters
         (total, predicted), gradients = jax.value_and_grad(loss, has_aux=True)(critics)
-        state = state._replace(critics=self.descend(state.critics, gradients))
+        state = state._replace(critics=self.apply_gradients(state.critics, gradients))
         return state, {"critic_loss": total} | self.ensemble_diagnostics(predicted, following)
 
     def _actor(self, env: Environment) -> nn.Module:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_bias.core.settings import Scalar, Settings
+from jaxrl_bias.core.tracing import bytes_of
 from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.rules import QL, Rule
 
@@ -35,7 +36,11 @@ class Agent(Settings):
 
     rule: Rule = QL()
 
-    learns_in_episodes = False  # whether `observe` honours `Transition.active`
+    # An agent learns either in `observe`, which must then honour `Transition.active`, or in
+    # calls of `learn`, on a schedule that all its runs share.
+    learns_in_updates = False
+    values_actions = True  # False if `value` is V(s), and ignores the action
+    cpu_runs = (128, 1024)  # the fewest and the most that a CPU core should train at once
 
     def resolve(self, env: Environment) -> Self:
         """This agent with every default filled in. Raises `UserError` if it cannot run in `env`."""
@@ -92,15 +97,13 @@ class Agent(Settings):
         leaves = jax.tree.leaves(self.parameters(state))
         return jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
 
-
-class DeepAgent(Agent):
-    """An agent that learns in updates of its own, on a schedule that all its runs share."""
-
-    values_actions = True  # False if `value` is V(s), and ignores the action
+    def update_bytes(self, state: Any, env: Environment) -> int:
+        """About what learning takes beside the state, from the state's shapes."""
+        return bytes_of(state)
 
     def first_update(self) -> int:
-        """The step at which learning begins, and steps become dear."""
-        raise NotImplementedError
+        """The step at which `learn` is first called."""
+        return 0
 
     def updates(self, step: Array) -> Array:
         """How many times `learn` is called at this step."""

@@ -10,11 +10,12 @@ import optax
 from jax import Array
 from msgspec import Meta
 
-from jaxrl_bias.agents.base import DeepAgent, Diagnostics, Transition
+from jaxrl_bias.agents.base import Agent, Diagnostics, Transition
 from jaxrl_bias.agents.networks import MLP, Activation
 from jaxrl_bias.agents.replay import Replay
 from jaxrl_bias.core.errors import require
-from jaxrl_bias.core.settings import Auto, Count, NonNegative, Positive, Whole
+from jaxrl_bias.core.settings import AUTO, Count, NonNegative, Positive, Whole
+from jaxrl_bias.core.tracing import bytes_of, equations
 from jaxrl_bias.envs.base import Environment
 
 Code = Callable[..., Any]
@@ -22,6 +23,7 @@ Optimizer = Literal["adam", "rmsprop", "centered_rmsprop"] | Code
 Widths = tuple[Annotated[int, Meta(ge=1, le=2**20)], ...]
 
 _DIAGNOSED = 8  # transitions of each batch; enough for a mean over a record's updates
+_NEVER_FUSED = ("dot_general", "conv_general_dilated", "concatenate", "gather")
 
 
 class Trained(NamedTuple):
@@ -31,16 +33,25 @@ class Trained(NamedTuple):
     optimizer: Any
 
 
-class NetworkAgent(DeepAgent):
-    """A field left as None takes the value published for the agent, rule and observations."""
+class NetworkAgent(Agent):
+    """A field left as `AUTO` takes the value published for the agent, rule and observations."""
 
-    learning_rate: NonNegative | Code | Auto = None  # or an optax schedule over updates
-    optimizer: Optimizer | Auto = None
-    optimizer_epsilon: Positive | Auto = None
+    learning_rate: NonNegative | Code = AUTO  # or an optax schedule over updates
+    optimizer: Optimizer = AUTO
+    optimizer_epsilon: Positive = AUTO
     max_gradient_norm: NonNegative | None = None  # 0 does not clip
     activation: Activation | Code = "relu"
     layer_norm: bool = False
     precision: Literal["float32", "bfloat16"] = "float32"  # of hidden layers' matmuls
+
+    learns_in_updates = True
+    cpu_runs = (1, 32)
+
+    def update_bytes(self, state: Any, env: Environment) -> int:
+        """Twice the arrays of one update that XLA has to write to memory."""
+        traced = jax.make_jaxpr(self.learn)(state, env, 0, 0, jax.random.key(0))
+        written = (e.outvars for e in equations(traced.jaxpr) if e.primitive.name in _NEVER_FUSED)
+        return 2 * bytes_of([variable.aval for outputs in written for variable in outputs])
 
     def mlp(self, widths: Widths, outputs: int | None = None, noise: Any = None) -> Any:
         return MLP(tuple(widths), outputs, self.activate, self.layer_norm, self.precision, noise)
@@ -49,16 +60,13 @@ class NetworkAgent(DeepAgent):
     def activate(self) -> Callable[[Array], Array]:
         return self.activation if callable(self.activation) else getattr(nn, self.activation)
 
-    def untrained(self, parameters: Any) -> Trained:
+    def with_optimizer(self, parameters: Any) -> Trained:
         return Trained(parameters, self._optimizer().init(parameters))
 
-    def descend(self, trained: Trained, gradients: Any, scale: Any = 1.0) -> Trained:
+    def apply_gradients(self, trained: Trained, gradients: Any, scale: Any = 1.0) -> Trained:
         if self.max_gradient_norm is not None:
-            norm = optax.tree.norm(gradients)
-            clips = (self.max_gradient_norm > 0) & (norm > self.max_gradient_norm)
-            gradients = optax.tree.scale(
-                jnp.where(clips, self.max_gradient_norm / norm, 1), gradients
-            )
+            limit = jnp.where(self.max_gradient_norm > 0, self.max_gradient_norm, jnp.inf)
+            gradients, _ = optax.clip_by_global_norm(limit).update(gradients, optax.EmptyState())
         updates, state = self._optimizer().update(gradients, trained.optimizer, trained.parameters)
         return Trained(
             optax.apply_updates(trained.parameters, optax.tree.scale(scale, updates)), state
@@ -79,9 +87,9 @@ class NetworkAgent(DeepAgent):
 class ReplayAgent(NetworkAgent):
     """An agent whose state has `rows` of replay."""
 
-    batch_size: Count | Auto = None
-    replay_capacity: Count | Auto = None
-    warmup_steps: Whole | Auto = None  # random actions, and no learning
+    batch_size: Count = AUTO
+    replay_capacity: Count = AUTO
+    warmup_steps: Whole = AUTO  # random actions, and no learning
 
     def replay(self, env: Environment) -> Replay:
         return Replay(env.spaces, self.replay_capacity, env.time_limit)
@@ -122,7 +130,7 @@ def build(code: Any, *arguments: Any) -> nn.Module:
     return module
 
 
-def require_continuous(agent: DeepAgent, env: Environment) -> None:
+def require_continuous(agent: Agent, env: Environment) -> None:
     name, spaces = type(agent).__name__, env.spaces
     require(spaces.continuous, f"{name} needs continuous actions; use dqn or rainbow")
     require(

@@ -20,7 +20,7 @@ from jaxrl_bias.agents.support import clipped_share, widened
 from jaxrl_bias.core import randomness
 from jaxrl_bias.core.control import select
 from jaxrl_bias.core.errors import require
-from jaxrl_bias.core.settings import Auto, Count, Fraction, NonNegative, Positive, Scalar
+from jaxrl_bias.core.settings import AUTO, Count, Fraction, NonNegative, Positive, Scalar
 from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.rules import EBQL
 from jaxrl_bias.rules.shapes import is_linear
@@ -56,18 +56,18 @@ class DQNState(NamedTuple):
 class DQN(ReplayAgent):
     """Q-networks that regress to the rule's target. Several atoms make them quantile networks."""
 
-    widths: Widths | Auto = None  # the last is each head's own
+    widths: Widths = AUTO  # the last is each head's own
     torso: Code | None = None  # a Flax module from a batch of observations to features
     shared_trunk: bool = True
     learners: Literal["one", "all"] = "all"
-    double: bool | Auto = None  # online values select; on by default for dql and ebql
-    loss: Literal["squared", "huber"] | Auto = None
-    update_period: Count | Auto = None
-    target_period: Count | Auto = None  # in environment steps
+    double: bool = AUTO  # online values select; on by default for dql and ebql
+    loss: Literal["squared", "huber"] = AUTO
+    update_period: Count = AUTO
+    target_period: Count = AUTO  # in environment steps
     epsilon_start: Fraction = 1.0
-    epsilon: Fraction | Auto = None
-    epsilon_steps: Positive | Auto = None
-    eval_epsilon: Fraction | Auto = None
+    epsilon: Fraction = AUTO
+    epsilon_steps: Positive = AUTO
+    eval_epsilon: Fraction = AUTO
 
     dueling: bool = False
     noisy: bool = False
@@ -75,11 +75,11 @@ class DQN(ReplayAgent):
     n_step: Annotated[int, Meta(ge=1, le=1_000)] = 1
     categorical: bool = False
     categories: Annotated[int, Meta(ge=2, le=10_000)] = 51
-    support: tuple[float, float] | Auto = None
+    support: tuple[float, float] = AUTO
     prioritized: bool = False
     priority_exponent: NonNegative = 0.5
     importance_exponent: Fraction = 0.4  # rises to 1 over `importance_steps`
-    importance_steps: Positive | Auto = None
+    importance_steps: Positive = AUTO
 
     def check(self) -> None:
         require(
@@ -122,7 +122,9 @@ class DQN(ReplayAgent):
     def init(self, env: Environment, key: Array) -> DQNState:
         parameters = self.network(env).init(key)
         priorities = Priorities.empty(self.replay_capacity) if self.prioritized else None
-        return DQNState(self.untrained(parameters), parameters, self.replay(env).init(), priorities)
+        return DQNState(
+            self.with_optimizer(parameters), parameters, self.replay(env).init(), priorities
+        )
 
     def parameters(self, state: DQNState) -> Any:
         return state.online.parameters
@@ -194,7 +196,7 @@ class DQN(ReplayAgent):
 
         parameters = self.parameters(state)
         (total, (taken, errors)), gradients = jax.value_and_grad(loss, has_aux=True)(parameters)
-        online = self.descend(state.online, gradients)
+        online = self.apply_gradients(state.online, gradients)
         if self.learners == "one":
             online = _only(learns, online, state.online)
         is_copied = step % self.target_period < self.update_period

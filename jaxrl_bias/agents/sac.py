@@ -10,7 +10,7 @@ from jax import Array
 from jaxrl_bias.agents.actor_critic import ActorCritic, ActorCriticState
 from jaxrl_bias.agents.base import Diagnostics
 from jaxrl_bias.agents.replay import Batch
-from jaxrl_bias.core.settings import Auto, Positive, Scalar
+from jaxrl_bias.core.settings import AUTO, Positive, Scalar
 from jaxrl_bias.envs.base import Environment
 
 _LOG_STD_RANGE = (-20.0, 2.0)
@@ -21,7 +21,7 @@ class SAC(ActorCritic):
 
     warmup_steps: int = 1_000
     initial_temperature: Positive = 1.0
-    target_entropy: float | Auto = None  # by default, minus the number of action dimensions
+    target_entropy: float = AUTO  # by default, minus the number of action dimensions
 
     actor_diagnostics = ("actor_loss", "temperature", "entropy")
 
@@ -82,7 +82,7 @@ class SAC(ActorCritic):
             }
 
         gradients, diagnostics = jax.grad(loss, has_aux=True)(state.actor.parameters)
-        return state._replace(actor=self.descend(state.actor, gradients)), diagnostics
+        return state._replace(actor=self.apply_gradients(state.actor, gradients)), diagnostics
 
 
 def squashed_gaussian(mean: Array, log_std: Array, normal: Array) -> tuple[Array, Array]:

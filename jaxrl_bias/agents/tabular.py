@@ -12,7 +12,6 @@ from jaxrl_bias.core.control import batch_max, compensated_add, only_if, select,
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.settings import Fraction, NonNegative, Scalar
 from jaxrl_bias.envs.base import Environment
-from jaxrl_bias.envs.finite import Solved
 
 
 class TabularState(NamedTuple):
@@ -34,8 +33,6 @@ class Tabular(Agent):
     initial_value: float = 0.0
     initial_std: NonNegative = 0.0
     learners: Literal["one", "all"] = "one"
-
-    learns_in_episodes = True
 
     def resolve(self, env: Environment) -> Self:
         require(env.spaces.observations == "index", "a tabular agent needs a finite MDP")
@@ -124,8 +121,6 @@ class Tabular(Agent):
         member_key, rule_key = randomness.branch(key, 2)
         pair = transition.observation, transition.action
 
-        assert isinstance(env, Solved)
-
         def learnt(k: Array) -> tuple[Array, Array, Array]:
             following = self._target(state, transition.next_observation, legal, k, rule_key)
             following = jnp.where(transition.terminated, 0, following)
@@ -134,7 +129,7 @@ class Tabular(Agent):
             own, lost = state.values[*pair, k], state.lost[*pair, k]
             # The target r + γz is taken relative to the value, so that it is not rounded to the
             # precision of a large one. Its rounding would be a bias, and grow by 1 / (1 − γ).
-            target = (following - own[0]) + (transition.reward - env.one_minus_discount * following)
+            target = (following - own[0]) + (transition.reward - env.discount_gap() * following)
             change = blend(own - own[0], target, self.rule.masses(len(target)), rate)
             return *select(
                 transition.active, compensated_add(own, lost, change), (own, lost)

@@ -57,7 +57,7 @@ class TD3(ActorCritic):
             return -self._values(first, observations, self._choice(actor, env, observations)).mean()
 
         total, gradients = jax.value_and_grad(loss)(state.actor.parameters)
-        actor = self.descend(state.actor, gradients)
+        actor = self.apply_gradients(state.actor, gradients)
         return state._replace(
             actor=actor,
             target_actor=self._follow(actor, state.target_actor),

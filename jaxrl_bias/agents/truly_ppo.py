@@ -19,7 +19,7 @@ from jaxrl_bias.agents.deep import (
 from jaxrl_bias.agents.networks import Activation
 from jaxrl_bias.core.control import accumulate_back
 from jaxrl_bias.core.errors import require
-from jaxrl_bias.core.settings import Auto, Count, Fraction, NonNegative, Positive, Scalar
+from jaxrl_bias.core.settings import AUTO, Count, Fraction, NonNegative, Positive, Scalar
 from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.rules import QL
 
@@ -83,7 +83,7 @@ class TrulyPPO(NetworkAgent):
     gae_lambda: Fraction = 0.95
     kl_limit: NonNegative = 0.03
     rollback: NonNegative = 5.0
-    anneal_steps: Positive | Auto = None  # the learning rate falls to 0 over these; the whole run
+    anneal_steps: Positive = AUTO  # the learning rate falls to 0 over these; the whole run
 
     values_actions = False
 
@@ -112,7 +112,7 @@ class TrulyPPO(NetworkAgent):
         zero, false = jnp.zeros(()), jnp.bool(False)
         step = Step(Choice(seen, action, action, action), zero, seen, false, false)
         return PPOState(
-            trained=self.untrained(parameters),
+            trained=self.with_optimizer(parameters),
             observations=Scale(seen, seen + 1),
             returns=Scale(zero, zero + 1),
             running_return=zero,
@@ -189,7 +189,7 @@ class TrulyPPO(NetworkAgent):
         def update(trained: Trained, rows: Array) -> tuple[Trained, Diagnostics]:
             minibatch = jax.tree.map(lambda x: x[rows], data)
             gradients, seen = jax.grad(self._loss, has_aux=True)(trained.parameters, *minibatch)
-            return self.descend(trained, gradients, rate), seen
+            return self.apply_gradients(trained, gradients, rate), seen
 
         orders = jax.vmap(lambda key: jax.random.permutation(key, self.rollout_steps))(
             jax.random.split(key, self.epochs)

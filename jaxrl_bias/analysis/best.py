@@ -1,7 +1,6 @@
-"""`jb.best`: each agent's best swept setting, and the experiment that confirms it."""
+"""Each agent's best swept setting, and the experiment that confirms it."""
 
 import json
-import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,11 +13,10 @@ import xarray as xr
 
 from jaxrl_bias.analysis.final import runs_begun
 from jaxrl_bias.analysis.scores import (
+    WINDOWS,
     Source,
     agent_results,
     choose_metric,
-    choose_window,
-    describe_score,
     direction,
     mean_scores,
     merit,
@@ -27,11 +25,12 @@ from jaxrl_bias.analysis.scores import (
 )
 from jaxrl_bias.analysis.sizes import ranked_by
 from jaxrl_bias.core.errors import located, match_name, require
+from jaxrl_bias.core.text import listing
+from jaxrl_bias.experiment.axes import Section
 from jaxrl_bias.experiment.document import Experiment
-from jaxrl_bias.experiment.objects import Table
-from jaxrl_bias.experiment.overrides import shorten, subtable
+from jaxrl_bias.experiment.precedence import DEFAULTS, keep_only, subsection
 from jaxrl_bias.experiment.seeds import Seeds
-from jaxrl_bias.report.text import Tabulated, listing, number_text
+from jaxrl_bias.results import store
 from jaxrl_bias.results.dataset import infinite_runs, swept_names, time_axis
 from jaxrl_bias.results.migration import legacy_note
 from jaxrl_bias.results.naming import config_labels, panel_labels, setting_title, value_text
@@ -43,51 +42,23 @@ _SIGNS = {"higher": 1, "lower": -1}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Best(Tabulated):
+class Winners:
     """docs/comparing.md lists the columns of `winners`."""
 
     metric: str
     window: str
     winners: pd.DataFrame  # a row for each environment and agent
     experiment: Experiment  # runs the winners on fresh seeds
-    _notes: tuple[str, ...]
-
-    def tables(self) -> dict[str, pd.DataFrame]:
-        score = "mean size" if direction(self.metric) == "nearer zero" else "mean"
-        cells = (
-            {
-                "env": row.env,
-                "agent": row.agent,
-                "best setting": " ".join(f"{k}={value_text(v)}" for k, v in row.settings.items()),
-                score: number_text(row.score),
-                "settings tried": f"{row.tried:,}",
-                "at the grid's edge": ", ".join(row.edges),
-            }
-            for row in self.winners.itertuples()
-        )
-        return {f"Best by {describe_score(self.metric, self.window)}": pd.DataFrame(cells)}
-
-    def notes(self) -> list[str]:
-        return list(self._notes)
+    remarks: list[str]
 
 
-def best(
-    source: Source,
-    metric: str | None = None,
-    window: str = "last_tenth",
-    seeds: int | str | range | None = None,
-    *,
-    better: str | None = None,
-) -> Best:
-    """Pick each agent's best swept setting in each environment, from a dataset or its folder.
-
-    `seeds` confirm the winners: a count or "A:B", by default as many as the tuning used. `better`
-    is "higher" or "lower", for a metric of the user's own.
-    """
+def pick(
+    source: Source, metric: str | None, window: str, seeds: Any, better: str | None
+) -> Winners:
     dataset = agent_results(source)
     require(swept_names(dataset, "agent"), "nothing to tune: no agent's setting is swept")
     require(dataset.attrs["complete"], "the sweep is unfinished; run it again to finish it")
-    metric, window = choose_metric([dataset], metric), choose_window(window)
+    metric, window = choose_metric([dataset], metric), match_name(window, WINDOWS, "window")
     require(not (better and direction(metric)), f"better: a {direction(metric)} {metric} is better")
     sign = _SIGNS[match_name(better or "higher", _SIGNS, "direction")]
 
@@ -105,7 +76,7 @@ def best(
     if not (better or direction(metric)):
         notes.append(f'The highest {metric} was taken as the best; else give better="lower".')
     experiment = _confirmation(dataset, winners, fresh)
-    return Best(metric, window, winners[_COLUMNS], experiment, tuple(notes))
+    return Winners(metric, window, winners[_COLUMNS], experiment, notes)
 
 
 def _candidates(dataset: xr.Dataset, metric: str, window: str) -> pd.DataFrame:
@@ -157,11 +128,10 @@ def _scores(dataset: xr.Dataset, metric: str, window: str) -> tuple[np.ndarray, 
     Where some runs' curves were not kept, it comes from the statistics of all seeds.
     """
     dataset, metric = ranked_by(dataset, metric)
-    runs = seed_scores(dataset, metric, window)
-    if any(len(own.seeds) < own.finished for own in runs):
+    if dataset.sizes["seed"] < len(Seeds.parse(dataset.attrs["seeds"])):
         counts = dataset[f"{metric}_count"].values * window_records(dataset, window)
         return mean_scores(dataset, metric, window), counts.max(1)
-    values = pd.DataFrame([own.values for own in runs])
+    values = pd.DataFrame([own.values for own in seed_scores(dataset, metric, window)])
     return values.mean(axis=1).to_numpy(), values.count(axis=1).to_numpy()
 
 
@@ -197,8 +167,9 @@ def _is_edge(value: Any, axis: list[Any]) -> bool:
 def _warnings(
     dataset: xr.Dataset, candidates: pd.DataFrame, winners: pd.DataFrame, metric: str
 ) -> Iterator[str]:
-    def names(rows: pd.DataFrame) -> str:
-        return listing(rows["label"] + " on " + rows["env"])
+    def names(rows: pd.DataFrame, counted: str = "") -> str:
+        form = "{label} on {env}" + (counted and f" ({{{counted}:,}} of {{runs:,}})")
+        return listing(form.format(**row) for row in rows.to_dict("records"))
 
     if at_edge := names(winners[winners["edges"].map(bool)]):
         yield f"At the edge of its grid, so a better setting may lie beyond: {at_edge}."
@@ -210,15 +181,10 @@ def _warnings(
         yield f"Runs diverged in {diverged}. A setting that diverged less wins, whatever its score."
     if unscored := names(candidates[candidates["score"].isna()]):
         yield f"Passed over for lack of a score: {unscored}."
-
-    def counted(rows: pd.DataFrame, column: str) -> str:
-        counts = zip(rows["label"], rows["env"], rows[column], rows["runs"], strict=True)
-        return listing(f"{label} on {env} ({n:,} of {runs:,})" for label, env, n, runs in counts)
-
     is_partial = candidates["scored"].between(0, candidates["runs"], inclusive="neither")
-    if fewer := counted(candidates[is_partial], "scored"):
+    if fewer := names(candidates[is_partial], "scored"):
         yield f"Scored over only the runs that have a {metric}, and did not diverge: {fewer}."
-    if infinite := counted(candidates[candidates["infinite"] > 0], "infinite"):
+    if infinite := names(candidates[candidates["infinite"] > 0], "infinite"):
         yield f"Infinite runs make a score infinite, and the first of equals wins: {infinite}."
     yield from filter(None, (legacy_note(dataset), selection_note(dataset)))
 
@@ -234,79 +200,55 @@ def _fresh_seeds(used: Seeds, wanted: int | str | range | None) -> Seeds:
 
 
 def _confirmation(dataset: xr.Dataset, winners: pd.DataFrame, seeds: Seeds) -> Experiment:
-    """The stored experiment, with each winner's settings in place of the agents' sweeps."""
-    tuning = Experiment(**tomllib.loads(dataset.attrs["experiment"]))
-    file = dataset.encoding.get("source")
-    folder = Path(file).parent if file else Path("results", tuning.name)
-    document, name = tuning.document, f"{tuning.name}_confirmation"
-    document["name"] = f"{name}_again" if name == folder.name else name
-    if "code_folder" in document:  # stored relative to the results
-        document["code_folder"] = str((folder / document["code_folder"]).resolve())
-
-    _keep_selected(document, dataset, winners)
-    taken = _defaults_taken(dataset, winners)
-    for scope in (document, *document.get("when", {}).values()):
-        _drop_sweeps(scope, taken)
-    changes: Table = {"seeds": str(seeds)}
-    for row in winners.itertuples():
-        when = ("when", row.env) if winners["env"].nunique() > 1 else ()
-        for key, value in row.settings.items():
-            path = (json.dumps(part, ensure_ascii=False) for part in (*when, "agents", row.agent))
-            changes[".".join([*path, key])] = value
-    return tuning.override(changes)
-
-
-def _keep_selected(document: Table, dataset: xr.Dataset, winners: pd.DataFrame) -> None:
-    """Take out the agents, environments, swept values and times that a selection left out."""
+    """The stored experiment, as far as it was selected, with the winners in place of sweeps."""
     require(
         len(winners) == winners["env"].nunique() * winners["agent"].nunique(),
         "an experiment runs every agent in every environment; select the same agents in each",
     )
-    kept = {"name": winners["env"].tolist()} | {
-        setting_title(name): list(map(_as_written, dataset[name].values.tolist()))
-        for name in swept_names(dataset, "env")
+    file = dataset.encoding.get("source")
+    folder = Path(file).parent if file else Path("results", dataset.attrs.get("name", ""))
+    tuning = Experiment.stored(dataset.attrs["experiment"], folder / store.EXPERIMENT)
+    name, envs = f"{tuning.name}_confirmation", winners["env"].unique().tolist()
+    changes: Section = {
+        "name": f"{name}_again" if name == folder.name else name,
+        "seeds": str(seeds),
     }
+    if "name" in map(str.casefold, subsection(tuning.document, ("env", "sweep"))):
+        changes["env.sweep.name"] = envs
+    _drop_losers(tuning.document, dataset, winners)
+    for env, own in winners.groupby("env", sort=False):
+        scope = f"when.{_quoted(env)}." if len(envs) > 1 or "when" in tuning.document else ""
+        selected = _selected(dataset.isel(config=dataset["env"].values == env))
+        for row in own.itertuples():
+            selected |= {f"agents.{_quoted(row.agent)}.{k}": v for k, v in row.settings.items()}
+        changes |= {scope + key: value for key, value in selected.items()}
+    return tuning.override(changes)
+
+
+def _selected(dataset: xr.Dataset) -> Section:
+    """Overrides that leave one environment only the swept values and the time that it has here."""
+    changes: Section = {}
+    for name in swept_names(dataset, "env"):
+        if values := [x for x in dict.fromkeys(dataset[name].values.tolist()) if value_text(x)]:
+            changes[f"env.sweep.{setting_title(name)}"] = list(map(_as_written, values))
     unit = time_axis(dataset)
-    last = int(dataset[unit].max())
-    _keep_keys(subtable(document, ["when"]), kept["name"])
-    for scope in (document, *document.get("when", {}).values()):
-        if last < dataset.attrs["last_time"]:
-            shorten(scope, f"{unit}s", last)
-        _keep_keys(subtable(scope, ["agents"]), winners["agent"].tolist())
-        axes = subtable(scope, ["env", "sweep"])
-        for key, values in axes.items():
-            wanted = next((own for name, own in kept.items() if _is_same(name, key)), [])
-            axes[key] = [v for v in values if any(_is_same(v, w) for w in wanted)] or values
+    if dataset[unit].max() < dataset.attrs["last_time"]:
+        changes[f"{unit}s"] = int((dataset[unit] * dataset["recorded"]).max())
+    return changes
 
 
-def _keep_keys(table: Table, wanted: list[str]) -> None:
-    exact = [name for name in wanted if name in table]  # two labels may differ only in case
-    for key in list(table):
-        if key not in exact and not any(_is_same(key, n) for n in wanted if n not in exact):
-            del table[key]
-
-
-def _is_same(written: Any, stored: Any) -> bool:
-    """Names are case-insensitive, and arrays are stored in float32."""
-    if isinstance(written, str) or isinstance(stored, str):
-        return str(written).casefold() == str(stored).casefold()
-    return np.array_equal(np.float32(written), np.float32(stored))
-
-
-def _defaults_taken(dataset: xr.Dataset, winners: pd.DataFrame) -> set[str]:
-    """The settings that some winner would take from [defaults]."""
+def _drop_losers(document: Section, dataset: xr.Dataset, winners: pd.DataFrame) -> None:
+    """Take out the agents not selected, their sweeps, and the defaults that no winner takes."""
     taken: set[str] = set()
     for settings in dataset["settings"].values[winners["config"]]:
         agent = json.loads(settings)["agent"]
         taken |= agent.keys() - set(getattr(RULES.get(agent["rule"]), "defining", ()))
-    return taken
+    for scope in (document, *subsection(document, ("when",)).values()):
+        keep_only(subsection(scope, DEFAULTS), list(taken))
+        keep_only(agents := subsection(scope, ("agents",)), winners["agent"].tolist())
+        for agent in agents.values():
+            keep_only(agent, [key for key in agent if key.casefold() != "sweep"])
 
 
-def _drop_sweeps(scope: Table, taken: set[str]) -> None:
-    """Also drop the defaults that are not `taken`, since one that nobody takes is refused."""
-    defaults = subtable(scope, ["defaults"])
-    for table in (defaults, *subtable(scope, ["agents"]).values()):
-        for key in list(table):
-            is_idle = table is defaults and key.casefold() not in taken
-            if is_idle or key.casefold() == "sweep":
-                del table[key]
+def _quoted(name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)

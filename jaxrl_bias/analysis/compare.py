@@ -1,4 +1,4 @@
-"""`jb.compare`: which differences between agents are real. docs/comparing.md has the method."""
+"""Which differences between agents are real. docs/comparing.md has the method."""
 
 import json
 import math
@@ -13,20 +13,19 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jaxrl_bias.analysis import intervals as inference
+from jaxrl_bias.analysis import intervals
 from jaxrl_bias.analysis.reference import Reference, reference_merits
 from jaxrl_bias.analysis.scores import (
+    WINDOWS,
     Scores,
     Source,
     agent_results,
     choose_metric,
-    choose_window,
-    describe_score,
     direction,
     seed_scores,
 )
 from jaxrl_bias.core.errors import UserError, match_name, require
-from jaxrl_bias.report.text import Tabulated, interval_text, listing, number_text
+from jaxrl_bias.core.text import listing
 from jaxrl_bias.results.migration import legacy_note
 from jaxrl_bias.results.naming import config_labels, panel_labels
 from jaxrl_bias.results.subsets import selection_note
@@ -50,7 +49,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Comparison(Tabulated):
+class Verdicts:
     """docs/comparing.md lists the frames' columns."""
 
     metric: str
@@ -59,74 +58,21 @@ class Comparison(Tabulated):
     scores: pd.DataFrame  # a row for each task and agent
     differences: pd.DataFrame  # likewise, except for the baselines
     aggregate: pd.DataFrame | None  # a row for each agent, if a reference was given
-    _notes: tuple[str, ...]
-
-    def tables(self) -> dict[str, pd.DataFrame]:
-        score = describe_score(self.metric, self.window)
-        rows = self.scores.merge(self.differences, how="left", on=["task", "agent"])
-        shown = pd.DataFrame(map(self._task_cells, rows.itertuples()))
-        if not rows["diverged"].any():
-            del shown["diverged"]
-        tables = {
-            f"{task}: {score}": table.reset_index(drop=True)
-            for task, table in shown.groupby(rows["task"], sort=False)
-        }
-        if self.aggregate is not None:
-            cells = map(self._aggregate_cells, self.aggregate.itertuples())
-            tables[f"All tasks: normalised {score}"] = pd.DataFrame(cells)
-        return tables
-
-    def notes(self) -> list[str]:
-        return list(self._notes)
-
-    def _task_cells(self, row: Any) -> dict[str, str]:
-        cells = {"agent": row.agent, "mean": number_text(row.mean)}
-        if direction(self.metric) == "nearer zero":
-            cells["mean size"] = number_text(row.mean_size)
-        used = row.seeds if pd.isna(row.pairs) else row.pairs
-        cells["seeds"] = f"{used:,.0f}" + (f" of {row.runs:,}" if used < row.runs else "")
-        cells["diverged"] = f"{row.diverged:,} of {row.runs:,}"
-        cells |= self._verdict_cells(row)
-        if row.diverged_pairs > 0:
-            cells["verdict"] += " where neither diverged"
-        if row.infinite_pairs > 0:
-            cells["verdict"] += " where both are finite"
-        if row.verdict == UNCLEAR and math.isfinite(row.seeds_needed):
-            cells["verdict"] += f"; about {row.seeds_needed:,.0f} seeds would tell"
-        return cells
-
-    def _aggregate_cells(self, row: Any) -> dict[str, str]:
-        iqm = interval_text(row.iqm, row.iqm_low, row.iqm_high)
-        cells = {"agent": row.agent, "interquartile mean": iqm, "seeds": f"{row.seeds:,}"}
-        return cells | self._verdict_cells(row)
-
-    def _verdict_cells(self, row: Any) -> dict[str, str]:
-        better, _ = _verdicts(self.metric)
-        return {
-            "difference": interval_text(row.difference, row.low, row.high, sign="+"),
-            f"P({better})": "" if pd.isna(row.improvement) else f"{row.improvement:.2f}",
-            "verdict": "baseline" if pd.isna(row.verdict) else row.verdict,
-        }
+    remarks: list[str]
 
 
-def compare(
-    *sources: Source,
-    metric: str | None = None,
-    baseline: str | None = None,
-    window: str = "last_tenth",
-    reference: Reference | None = None,
-    confidence: float = 0.95,
-) -> Comparison:
-    """Compare every agent with the baseline, by default the first, in each task.
-
-    `sources` are datasets or results folders. A run's score is its mean of `metric` over `window`:
-    "end", "last_tenth" or "all". `reference` gives each task's (low, high) scores, or names a TOML
-    file of them, and adds a comparison across tasks.
-    """
+def judge(
+    sources: Sequence[Source],
+    metric: str | None,
+    baseline: str | None,
+    window: str,
+    reference: Reference | None,
+    confidence: float,
+) -> Verdicts:
     require(sources, "give at least one dataset or results folder")
     require(0 < confidence < 1, f"confidence lies between 0 and 1, as 0.95 does; got {confidence}")
     datasets = [agent_results(source) for source in sources]
-    metric, window = choose_metric(datasets, metric), choose_window(window)
+    metric, window = choose_metric(datasets, metric), match_name(window, WINDOWS, "window")
     entries = _pool(dict(zip(_source_names(sources), datasets, strict=True)), metric, window)
     tasks = _baseline_first(entries, baseline)
     differences = _differences(tasks, metric, 1 - confidence)
@@ -140,7 +86,7 @@ def compare(
         aggregate, more = _aggregate(tasks, ends, metric, 1 - confidence)
         notes += more
     scores = pd.DataFrame(_score_row(entry) for task in tasks for entry in task)
-    return Comparison(metric, window, confidence, scores, differences, aggregate, tuple(notes))
+    return Verdicts(metric, window, confidence, scores, differences, aggregate, notes)
 
 
 def _source_names(sources: Sequence[Source]) -> list[str]:
@@ -234,9 +180,9 @@ def _differences(tasks: Sequence[list[Entry]], metric: str, risk: float) -> pd.D
             "infinite_pairs": np.isinf(merits).any(0).sum(),
         }
         if scored.sum() > 1:
-            gains[index] = inference.mean_estimate(merits[1, scored] - merits[0, scored])
+            gains[index] = intervals.mean_estimate(merits[1, scored] - merits[0, scored])
             theirs, ours = (runs[~np.isnan(runs)] for runs in np.where(diverged, -np.inf, merits))
-            row["improvement"] = inference.probability_of_improvement(ours, theirs)
+            row["improvement"] = intervals.probability_of_improvement(ours, theirs)
         rows.append(row)
     if not gains:
         raise UserError(f"nothing to compare: {_why_untested(*pairs[0], metric)}")
@@ -244,21 +190,21 @@ def _differences(tasks: Sequence[list[Entry]], metric: str, risk: float) -> pd.D
     shared_risk = risk / len(gains)  # Bonferroni's correction
     falling = direction(metric) in ("lower", "nearer zero")
     for index, gain in gains.items():
-        rows[index] |= _judge(gain, shared_risk, metric, sign=-1 if falling else 1)
+        rows[index] |= _verdict(gain, shared_risk, metric, sign=-1 if falling else 1)
         rows[index]["seeds_needed"] = gain.seeds_needed(shared_risk)
     return pd.DataFrame(rows).fillna({"verdict": UNTESTED})
 
 
-def _judge(gain: inference.Estimate, risk: float, metric: str, sign: int = 1) -> dict[str, Any]:
+def _verdict(gain: intervals.Estimate, risk: float, metric: str, sign: int = 1) -> dict[str, Any]:
     """The verdict is read off the interval. `sign` turns merit back into the metric's units."""
     least, most = gain.interval(risk)
-    better, worse = _verdicts(metric)
+    better, worse = verdict_words(metric)
     low, high = sorted((sign * least, sign * most))
     verdict = better if least > 0 else worse if most < 0 else UNCLEAR
     return {"difference": sign * gain.value, "low": low, "high": high, "verdict": verdict}
 
 
-def _verdicts(metric: str) -> tuple[str, str]:
+def verdict_words(metric: str) -> tuple[str, str]:
     return ("better", "worse") if direction(metric) else ("higher", "lower")
 
 
@@ -297,7 +243,7 @@ def _aggregate(
     require(scores.shape[2] > 1, "reference: the tasks and agents have fewer than 2 shared seeds")
 
     rows: list[dict[str, Any]] = []
-    estimates = inference.interquartile_estimates(scores)
+    estimates = intervals.interquartile_estimates(scores)
     for label, own, iqm, gain in zip(labels, scores, *estimates, strict=True):
         low, high = iqm.interval(risk)
         row = {
@@ -308,8 +254,8 @@ def _aggregate(
             "iqm_high": high,
         }
         if rows:
-            row |= _judge(gain, risk / (len(labels) - 1), metric)
-            chances = map(inference.probability_of_improvement, own, scores[0])
+            row |= _verdict(gain, risk / (len(labels) - 1), metric)
+            chances = map(intervals.probability_of_improvement, own, scores[0])
             row["improvement"] = np.mean(list(chances))
         rows.append(row)
     notes = [
@@ -327,10 +273,11 @@ def _aggregate(
 def _method_notes(differences: pd.DataFrame, metric: str, confidence: float) -> Iterator[str]:
     tested = differences[differences["verdict"] != UNTESTED]
     corrected = f", corrected so that all {len(tested):,} hold together" if len(tested) > 1 else ""
+    better, _ = verdict_words(metric)
     yield (
         f"Differences are from {listing(differences['baseline'])}, paired by seed, with "
-        f"{100 * confidence:g}% intervals{corrected}. P({_verdicts(metric)[0]}) is the chance that "
-        f"one run is {_verdicts(metric)[0]} than one of the baseline's."
+        f"{100 * confidence:g}% intervals{corrected}. P({better}) is the chance that "
+        f"one run is {better} than one of the baseline's."
     )
     yield {
         None: f"It is not known whether more {metric} is better, so verdicts say higher or lower.",

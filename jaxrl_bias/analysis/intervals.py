@@ -5,7 +5,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -19,20 +19,29 @@ _SEED_COUNTS = np.unique(np.outer(10 ** np.arange(8), np.arange(2, 101)))
 
 
 class Estimate(NamedTuple):
-    value: float
-    error: float  # its standard error
-    seeds: int
+    """A number with its uncertainty, or arrays of them."""
+
+    value: Any
+    error: Any  # its standard error
+    seeds: Any
+
+    def at(self, index: Any) -> "Estimate":
+        return Estimate(*(part[index] for part in self))
+
+    def margin(self, risk: float = 0.05) -> Any:
+        """Half of Student's interval; NaN with fewer than two seeds."""
+        counts, places = np.unique(self.seeds, return_inverse=True)  # the quantile is slow
+        return self.error * -special.stdtrit(counts - 1, risk / 2)[places]
 
     def interval(self, risk: float) -> tuple[float, float]:
-        """Student's interval.
+        """Student's interval of one number, for a verdict.
 
         Discrete scores often agree on a few seeds by chance, which must not pass for certainty.
         Without any spread, the interval is unbounded until a sign test would be convinced.
         """
         if self._lacks_spread() and self.seeds < _unanimous_seeds(risk):
             return -math.inf, math.inf
-        reach = -special.stdtrit(self.seeds - 1, risk / 2) * self.error
-        return self.value - reach, self.value + reach
+        return self.value - self.margin(risk), self.value + self.margin(risk)
 
     def seeds_needed(self, risk: float) -> float:
         """About how many seeds would tell the value from zero, were it and its spread the truth."""
@@ -52,17 +61,22 @@ def mean_estimate(values: np.ndarray) -> Estimate:
     return Estimate(values.mean(), values.std(ddof=1) / math.sqrt(len(values)), len(values))
 
 
+def medians(rows: np.ndarray) -> np.ndarray:
+    """[3, rows]: the median of each row's finite values, and the ends of its 95% sign interval."""
+    from scipy import stats  # half a second to import, which most reports need not pay
+
+    finite = [row[np.isfinite(row)] for row in rows]
+    return np.transpose([
+        (np.median(x), *stats.quantile_test(x).confidence_interval()) if len(x) else [np.nan] * 3
+        for x in finite
+    ])  # fmt: skip
+
+
 def probability_of_improvement(scores: np.ndarray, baseline: np.ndarray) -> float:
     """The chance that a run of one beats a run of the other, a tie counting half (Mann-Whitney)."""
     ordered = np.sort(baseline)
     beaten, not_lost_to = (np.searchsorted(ordered, scores, side) for side in ("left", "right"))
     return float((beaten + not_lost_to).mean() / (2 * len(baseline)))
-
-
-def interquartile_mean(values: np.ndarray) -> np.ndarray:
-    """Along the last axis, the mean without the lowest and the highest quarter."""
-    size = values.shape[-1]
-    return np.sort(values)[..., size // 4 : size - size // 4].mean(-1)
 
 
 def interquartile_estimates(scores: np.ndarray) -> tuple[list[Estimate], list[Estimate]]:
@@ -71,6 +85,9 @@ def interquartile_estimates(scores: np.ndarray) -> tuple[list[Estimate], list[Es
     The bootstrap is stratified: each task keeps its share of every resample. One draw of seeds
     serves all agents and tasks, because runs that share a seed are not independent.
     """
+    from scipy import stats
+
+    interquartile_mean = functools.partial(stats.trim_mean, proportiontocut=0.25, axis=-1)
     agents, tasks, seeds = scores.shape
     size = min(seeds, LARGEST_RESAMPLE)
     draws = np.random.default_rng(0).integers(seeds, size=(RESAMPLES, size))

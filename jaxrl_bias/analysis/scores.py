@@ -12,7 +12,7 @@ from jaxrl_bias.analysis.sizes import SIGNED, ranked_by, size_name
 from jaxrl_bias.core.errors import match_name, require
 from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results import store
-from jaxrl_bias.results.dataset import metric_names, time_axis, users_metrics
+from jaxrl_bias.results.dataset import has_values, metric_names, time_axis, users_metrics
 from jaxrl_bias.results.migration import LEGACY, legacy_note
 from jaxrl_bias.results.subsets import as_if_run
 
@@ -112,7 +112,7 @@ def window_records(dataset: xr.Dataset, window: str) -> np.ndarray:
     """[config, time]: which of its own records each configuration has in the window."""
     times, recorded = dataset[time_axis(dataset)].values, dataset["recorded"].values
     last = (times * recorded).max(1, keepdims=True)
-    return recorded & WINDOWS[choose_window(window)].holds(times, last)
+    return recorded & WINDOWS[window].holds(times, last)
 
 
 def describe_score(metric: str, window: str) -> str:
@@ -139,10 +139,6 @@ def match_metric(name: str, offered: list[str], datasets: list[xr.Dataset]) -> s
     return match_name(name, offered, "metric")
 
 
-def choose_window(window: str) -> str:
-    return match_name(window, WINDOWS, "window")
-
-
 def choose_metric(datasets: list[xr.Dataset], metric: str | None) -> str:
     """The user's metric, or else the first of the usual ones that fewest configurations lack."""
     offered = [name for name in metric_names(datasets[0]) if all(name in d for d in datasets)]
@@ -150,12 +146,7 @@ def choose_metric(datasets: list[xr.Dataset], metric: str | None) -> str:
         return match_metric(metric, offered, datasets)
     usual = [n for n in _USUAL_METRICS if n in offered and n not in users_metrics(datasets[0])]
     require(usual, f"pick a metric: {', '.join(offered)}")
-    return min(usual, key=lambda name: sum(_lacking(dataset, name) for dataset in datasets))
-
-
-def _lacking(dataset: xr.Dataset, metric: str) -> int:
-    """How many configurations have no value of the metric at all."""
-    return int((dataset[f"{metric}_count"].values.sum(1) == 0).sum())
+    return min(usual, key=lambda name: sum((~has_values(d, name)).sum() for d in datasets))
 
 
 def _weighted_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import numpy as np
 import xarray as xr
 
 from jaxrl_bias.core.errors import require
-from jaxrl_bias.results.dataset import STATISTICS, statistics_of_curves
+from jaxrl_bias.results.dataset import STATISTICS, has_values, statistics_of_curves
 
 SIGNED = ("bias", "value_error", "target_bias", "normalized_bias")
 
@@ -28,9 +28,9 @@ def ranked_by(dataset: xr.Dataset, metric: str) -> tuple[xr.Dataset, str]:
     if metric not in SIGNED:
         return dataset, metric
     name = size_name(metric)
-    lacks = ~_has(dataset, name)
+    lacks = ~has_values(dataset, name)
     require(
-        not (lacks & cancels(dataset) & _has(dataset, metric)).any(),
+        not (lacks & cancels(dataset) & has_values(dataset, metric)).any(),
         f"{metric} cancels between start states here, and {name} is missing; "
         "keep it in a selection, rank by rmse, or run older results again",
     )
@@ -52,9 +52,3 @@ def uncancelled(dataset: xr.Dataset) -> xr.Dataset:
                     blank = np.nan if variable.dtype.kind == "f" else 0
                     shown[f"{name}_{part}"] = variable.where(is_shown, blank)
     return dataset.assign(shown)
-
-
-def _has(dataset: xr.Dataset, metric: str) -> np.ndarray:
-    if metric not in dataset:
-        return np.zeros(dataset.sizes["config"], bool)
-    return dataset[f"{metric}_count"].values.sum(1) > 0

@@ -1,5 +1,6 @@
 """The commands and their arguments. Each imports what it needs, so that --help is instant."""
 
+import shutil
 import sys
 import tomllib
 from collections.abc import Callable
@@ -61,8 +62,7 @@ def run(
     startup.start_jax(distributed)
     from jaxrl_bias import api
     from jaxrl_bias.cli.progress import showing_progress
-    from jaxrl_bias.engine import devices as machine
-    from jaxrl_bias.engine import pacing
+    from jaxrl_bias.engine import devices, pacing
 
     chosen = api.prepare(
         experiment, _value(seeds), _value(steps), _value(episodes), _changes(changes)
@@ -76,7 +76,7 @@ def run(
     except pacing.Interrupted as stop:
         print(f"{folder}: {stop}", file=sys.stderr)
         sys.exit(128 + stop.signal)
-    if machine.is_leader():
+    if devices.is_leader():
         _show(dataset, folder, report)
 
 
@@ -123,7 +123,7 @@ def compare(
 ) -> None:
     """Say which differences between agents are real."""
     writer = _WRITERS[match_name(form, _WRITERS, "format")]
-    from jaxrl_bias.analysis.compare import compare
+    from jaxrl_bias.report.comparison import compare
 
     print(
         writer(
@@ -139,7 +139,7 @@ def merge(
     overwrite: Overwrite = False,
 ) -> None:
     """Join jobs that ran one experiment on different seeds."""
-    from jaxrl_bias.engine.merging import merge
+    from jaxrl_bias.api import merge
 
     _show(merge(*folders, out=out, overwrite=overwrite), out, True)
 
@@ -163,19 +163,17 @@ def main() -> None:
 
 
 def _show(dataset: Any, folder: Path, has_report: bool) -> None:
-    from jaxrl_bias.analysis.cautions import banners
-    from jaxrl_bias.analysis.final import final_table
-    from jaxrl_bias.report.terminal import print_table
-    from jaxrl_bias.results import files
+    from jaxrl_bias.report.cautions import banners
+    from jaxrl_bias.report.final import final_table
+    from jaxrl_bias.report.tables import plain_table
+    from jaxrl_bias.results import store
 
     unfinished = "" if dataset.attrs["complete"] else " (unfinished)"
-    print_table(
-        final_table(dataset),
-        f"{dataset.attrs['name']}{unfinished}: last record, with 95% intervals",
-    )
+    title = f"{dataset.attrs['name']}{unfinished}: last record, with 95% intervals"
+    print(plain_table(title, final_table(dataset), shutil.get_terminal_size().columns))
     for heading, detail in banners(dataset):
         print(f"\n{heading} {detail}")
-    print(f"\nReport: {folder / files.REPORT}" if has_report else f"\nResults: {folder}")
+    print(f"\nReport: {folder / store.REPORT}" if has_report else f"\nResults: {folder}")
 
 
 def _fail(message: str, status: int) -> None:

@@ -1,14 +1,20 @@
 """A live bar on a terminal, and plain lines anywhere else."""
 
+from __future__ import annotations
+
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from rich import progress as bars
 from rich.console import Console
 
-from jaxrl_bias.engine.progress import Progress, duration_text
+from jaxrl_bias.core.text import duration_text
+
+if TYPE_CHECKING:
+    from jaxrl_bias.engine.runner import Progress
 
 _FIRST_LINE_SECONDS, _LINE_SECONDS = 1.0, 5.0
 _REMEMBERED = 20
@@ -52,7 +58,7 @@ def _plain_lines() -> Callable[[Progress], None]:
 
 
 def _describer() -> Callable[[Progress], str]:
-    """The rate is that of the last stretches, since a warm-up says nothing of what follows it."""
+    """The rate is that of the last calls, since a warm-up says nothing of what follows it."""
     recent: deque[tuple[float, float]] = deque(maxlen=_REMEMBERED)
 
     def describe(progress: Progress) -> str:

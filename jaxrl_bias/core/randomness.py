@@ -29,7 +29,10 @@ def _word(key: Array) -> Array:
 
 
 def child(key: Array, index: Array | int) -> Array:
-    """A key for each index. Unlike `jax.random.fold_in` it is free, and sound only a few deep."""
+    """A key for each index. It costs far less than `jax.random.fold_in`, but mixes far less.
+
+    Use it at most three or four times in succession on a key that Threefry made.
+    """
     # Affine maps do not commute, so child i of child j is not child j of child i.
     factor = _BRANCH * (2 * jnp.uint32(index) + 1)
     return jax.random.wrap_key_data(jax.random.key_data(key) * factor + _GOLDEN)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import typing
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, dataclass_transform
+from typing import Annotated, Any, ClassVar, Self, dataclass_transform
 
 import jax
 from msgspec import Meta
@@ -12,10 +12,8 @@ MAX_COUNT = 2**31 - 1  # counters are int32
 STATIC = "static"  # Annotated[float, STATIC] is a float that is not traced
 
 Scalar = jax.Array | float  # a number or flag that may be traced
-if TYPE_CHECKING:
-    Auto = Any  # None until an agent is resolved, and read only after that
-else:
-    Auto = None
+# The default of a field that `resolve` fills in. It is None until then, and is read only after.
+AUTO: Any = None
 
 Count = Annotated[int, Meta(ge=1, le=MAX_COUNT)]
 Size = Annotated[int, Meta(ge=1, le=100_000)]  # of an axis
@@ -67,7 +65,10 @@ def field_hints(cls: type) -> dict[str, Any]:
 @functools.cache
 def _field_hints(cls: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(cls, include_extras=True)
-    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+    return {
+        field.name: hints[field.name] | None if field.default is AUTO else hints[field.name]
+        for field in dataclasses.fields(cls)
+    }
 
 
 def field_values(settings: Settings) -> dict[str, Any]:

@@ -47,11 +47,13 @@ def convert(value: Any, hint: Any) -> Any:
         raise UserError(f"{expected[0].lower()}{expected[1:]}, got {value!r}") from None
 
 
-def match_keys(table: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+def match_keys(
+    table: Mapping[str, Any], known: Collection[str], kind: str = "key"
+) -> dict[str, Any]:
     """`table` with each key in its proper spelling."""
     matched = {}
     for key, value in table.items():
-        name = match_name(key, known, "key")
+        name = match_name(key, known, kind)
         require(name not in matched, f"{name} is given twice")
         matched[name] = value
     return matched

@@ -1,1 +1,1 @@
-"""From an experiment file to results: grid, plan, compiled program, waves, checkpoints."""
+"""From configurations to results. docs/architecture.md follows one run through these modules."""

@@ -11,53 +11,41 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_bias.agents.base import DeepAgent
 from jaxrl_bias.core.errors import located
-from jaxrl_bias.envs.finite import Solved
 from jaxrl_bias.experiment.expansion import Configuration
-from jaxrl_bias.training import loop, records
+from jaxrl_bias.training.runnable import Footprint, Metrics, Runnable, in_order
 from jaxrl_bias.training.schedule import Schedule
-from jaxrl_bias.training.task import Task
-
-MAX_SHOWN_PAIRS = 2_048  # the largest MDP whose learnt table is reported
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
     indices: list[int]  # of its configurations in the grid
     first: Configuration
-    tasks: Task  # with a leading axis over the configurations
+    stacked: Runnable  # with a leading axis over the configurations
 
     @property
     def schedule(self) -> Schedule:
         return self.first.schedule
 
     @property
-    def name(self) -> str:
-        return f"{self.first.label} on {self.first.env_name}"
-
-    @property
-    def shows_table(self) -> bool:
-        env = self.first.task.env
-        return isinstance(env, Solved) and env.tables.legal.size <= MAX_SHOWN_PAIRS
-
-    @property
-    def first_update(self) -> int:
-        agent = self.first.task.agent
-        return agent.first_update() if isinstance(agent, DeepAgent) else 0
+    def runnable(self) -> Runnable:
+        """The first configuration's, for what is static and so the same in all."""
+        return self.first.runnable
 
     @functools.cached_property
-    def run(self) -> loop.Run:
+    def state(self) -> Any:
         """The shapes of one run's state."""
-        with located(f"agents.{self.first.label}"):
-            return jax.eval_shape(loop.start, self.first.task, jax.eval_shape(jax.random.key, 0))
+        return self._shapes(type(self.runnable).start, jax.eval_shape(jax.random.key, 0))
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        return self.runnable.footprint(self.state)
 
     @functools.cached_property
     def metrics(self) -> dict[str, tuple[int, ...]]:
         """Each metric's shape, in the order of a packed record."""
-        with located(f"agents.{self.first.label}"):
-            _, shapes = jax.eval_shape(records.record, self.first.task, self.run, True, True)
-        return {name: shapes[name].shape for name in records.in_order(shapes)}
+        _, shapes = self._shapes(type(self.runnable).measure, self.state, True, True)
+        return {name: shapes[name].shape for name in in_order(shapes)}
 
     @property
     def scalars(self) -> list[str]:
@@ -67,7 +55,7 @@ class Group:
     def columns(self) -> int:
         return sum(map(math.prod, self.metrics.values()))
 
-    def pack(self, metrics: dict[str, Array]) -> Array:
+    def pack(self, metrics: Metrics) -> Array:
         return jnp.concatenate([metrics[name].ravel() for name in self.metrics])
 
     @functools.cached_property
@@ -79,25 +67,23 @@ class Group:
             for (name, shape), end in zip(self.metrics.items(), ends, strict=True)
         }
 
+    def _shapes(self, method: Any, *arguments: Any) -> Any:
+        with located(f"agents.{self.first.label}"):
+            return jax.eval_shape(method, self.runnable, *arguments)
+
 
 def make_groups(configurations: Sequence[Configuration]) -> list[Group]:
-    members: dict[Any, list[int]] = {}
+    alike: dict[Any, list[int]] = {}
     for index, configuration in enumerate(configurations):
-        leaves, structure = jax.tree.flatten(configuration.task)
-        key = structure, tuple(map(np.shape, leaves)), configuration.schedule
-        members.setdefault(key, []).append(index)
+        alike.setdefault(configuration.structure, []).append(index)
     return [
         Group(
             indices,
             configurations[indices[0]],
-            jax.tree.map(_stack, *(configurations[index].task for index in indices)),
+            jax.tree.map(_stack, *(configurations[index].runnable for index in indices)),
         )
-        for indices in members.values()
+        for indices in alike.values()
     ]
-
-
-def bytes_of(tree: Any) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def _stack(*leaves: Any) -> np.ndarray:

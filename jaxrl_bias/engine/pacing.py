@@ -1,4 +1,4 @@
-"""Wall-clock matters of a running sweep: the length of a stretch, chores, and signals."""
+"""Wall-clock matters of a running sweep: the length of a call, periodic tasks, and signals."""
 
 import math
 import signal
@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-STRETCH_SECONDS = 1.0  # between chances to show progress and to answer a signal
+CALL_SECONDS = 1.0  # between chances to show progress and to answer a signal
 _LONGEST_SECONDS = 15.0  # of training in one call, whatever its fixed cost
 _TRAINING_PER_FIXED_COST = 9
 _GROWTH = 8
-_CHORE_SHARE = 0.02
+_PERIODIC_SHARE = 0.02
 
 
 class Interrupted(KeyboardInterrupt):
@@ -24,9 +24,9 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Pace:
-    """How many ticks to ask of a program, so that a call takes about `STRETCH_SECONDS`.
+    """How much training to ask of a program, so that a call takes about `CALL_SECONDS`.
 
-    A call may have a fixed cost that no shorter stretch would lower. The shortest call so far
+    A call may have a fixed cost that less training would not lower. The shortest call so far
     bounds that cost, and calls are made long enough for it to be a small share of them.
     """
 
@@ -35,18 +35,18 @@ class Pace:
 
     def restart(self) -> None:
         """Forget the calls so far, as when steps are about to cost more."""
-        self.ticks, self._shortest = 1, math.inf
+        self.amount, self._shortest = 1, math.inf
 
     def adjust(self, done: int, seconds: float) -> None:
-        """After a call that took `seconds` for `done` ticks, which may be fewer than were asked."""
+        """After a call that took `seconds` for `done`, which may be less than was asked."""
         self._shortest = min(self._shortest, seconds)
         training = min(_TRAINING_PER_FIXED_COST * self._shortest, _LONGEST_SECONDS)
-        fitting = int(done * max(self._shortest + training, STRETCH_SECONDS) / max(seconds, 1e-9))
-        self.ticks = max(1, min(fitting, max(self.ticks, _GROWTH * done)))
+        fitting = int(done * max(self._shortest + training, CALL_SECONDS) / max(seconds, 1e-9))
+        self.amount = max(1, min(fitting, max(self.amount, _GROWTH * done)))
 
 
-class Chore:
-    """A job done now and then: at a `period`, or else as often as keeps it cheap."""
+class Periodic:
+    """A task done now and then: at a `period`, or else as often as keeps it cheap."""
 
     def __init__(self, shortest: float, period: float | None = None) -> None:
         self._shortest, self._period = shortest, period
@@ -63,7 +63,7 @@ class Chore:
         began = time.monotonic()
         yield
         now = time.monotonic()
-        affordable = max(self._shortest, (now - began) / _CHORE_SHARE)
+        affordable = max(self._shortest, (now - began) / _PERIODIC_SHARE)
         self._due = now + (affordable if self._period is None else self._period)
 
 

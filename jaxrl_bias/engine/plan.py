@@ -1,40 +1,52 @@
-"""The plan of a sweep: what is kept, and what runs together on which devices."""
+"""Which runs train together: programs, the shape of their waves, and the memory that they take."""
 
-import functools
+import heapq
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.extend
 
-from jaxrl_bias.agents.base import DeepAgent
 from jaxrl_bias.core.errors import require
-from jaxrl_bias.engine import devices as machine
-from jaxrl_bias.engine import layout
-from jaxrl_bias.engine.groups import Group, bytes_of
-from jaxrl_bias.engine.layout import Demand, Shape
-from jaxrl_bias.envs.finite import Solved
-from jaxrl_bias.experiment.expansion import Grid
+from jaxrl_bias.core.text import size_text
+from jaxrl_bias.core.tracing import bytes_of
+from jaxrl_bias.engine import devices
+from jaxrl_bias.engine.groups import Group
 from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results import moments
-from jaxrl_bias.training import regret
-from jaxrl_bias.training.task import Task
 
-LEGS_PER_CALL = 128  # records that one call of the program may cross
-MAX_STATISTICS_BYTES = 2 * 10**9
-MAX_RUNS = 10**11
-_USABLE_SHARE = 0.7
-
-# A CPU is fastest when the runs in hand stay in its cache, and are enough to share a call's cost.
-_CPU_CACHE_BYTES = 24 * 10**6
-_CPU_TABULAR_RUNS, _CPU_DEEP_RUNS = (128, 1024), (1, 32)
+RECORDS_PER_CALL = 128
+_USABLE_SHARE = 0.7  # of the free memory
+_CPU_CACHE_BYTES = 24 * 10**6  # a CPU is fastest when the runs in hand stay in its cache
 _ACCELERATOR_RUNS = 2**20
-_MATERIALISED = ("dot_general", "conv_general_dilated", "concatenate", "gather")
+
+
+class Demand(NamedTuple):
+    """What one group asks of a device."""
+
+    seeds: list[int]  # how many are left, for each configuration
+    run_bytes: int
+    block_bytes: int  # settings and MDPs, which the seeds of a block share
+    most_runs: int  # at once; more would be no faster
+
+
+class Shape(NamedTuple):
+    """A group's runs in a wave: `blocks` of `width` seeds each."""
+
+    blocks: int
+    width: int
+
+
+class Block(NamedTuple):
+    """Some seeds of one configuration."""
+
+    configuration: int  # within its group
+    seeds: Seeds
 
 
 class Layout(NamedTuple):
-    """One compiled program."""
+    """The plan of one compiled program."""
 
     groups: list[int]
     shapes: list[Shape]  # on each device
@@ -50,58 +62,27 @@ class Layout(NamedTuple):
         return max(count for count in range(1, most + 1) if common % count == 0)
 
 
-def kept_seeds(grid: Grid, groups: Sequence[Group]) -> Seeds:
-    """The first seeds, as many as have room for their own curves. Refuses an absurd grid."""
-    count = len(grid.configurations)
-    runs = count * len(grid.seeds)
-    require(
-        runs <= MAX_RUNS,
-        f"{count:,} configurations x {len(grid.seeds):,} seeds is {runs:,} runs, and the limit is "
-        f"{MAX_RUNS:,}; lower seeds",
-    )
-    cells = count * len({time for group in groups for time in group.schedule.times})
-    columns = {name: math.prod(shape) for group in groups for name, shape in group.metrics.items()}
-    statistics = 32 * cells * sum(columns.values())
-    require(
-        statistics <= MAX_STATISTICS_BYTES,
-        f"the statistics alone would take {size_text(statistics)}, and the limit is "
-        f"{size_text(MAX_STATISTICS_BYTES)}; lower records, or sweep fewer values",
-    )
-    scalars = {name for group in groups for name in group.scalars}
-    return grid.seeds.first(seeds_with_room(grid.options.curves_megabytes, cells * len(scalars)))
-
-
-def seeds_with_room(megabytes: float, values_per_seed: int) -> int:
-    return int(megabytes * 1e6 // (4 * values_per_seed))
-
-
 def demand_of(group: Group, remaining: Sequence[Seeds]) -> Demand:
-    task, state = group.first.task, bytes_of(group.run)
-    curves = 2 * 4 * legs_per_call(group) * len(group.scalars)
-    if isinstance(task.agent, DeepAgent):
-        busy, (low, high) = _update_bytes(group), _CPU_DEEP_RUNS
-        run_bytes = state + busy + _simulator_bytes(task)
-    else:
-        busy, (low, high) = state, _CPU_TABULAR_RUNS
-        run_bytes = 2 * state  # measuring takes as much again
-    run_bytes += _measuring_bytes(group)
-    most = min(max(_CPU_CACHE_BYTES // busy, low), high)
+    footprint, segments = group.footprint, segments_per_call(group)
+    fewest, most = footprint.cpu_runs
+    in_cache = min(max(_CPU_CACHE_BYTES // footprint.update, fewest), most)
+    working = footprint.update + footprint.measuring + footprint.host * devices.on_cpu()
     return Demand(
         seeds=[len(remaining[index]) for index in group.indices],
-        run_bytes=run_bytes + curves,
-        block_bytes=bytes_of(group.tasks) // len(group.indices)
-        + 2 * 4 * moments.ROWS * legs_per_call(group) * group.columns,
-        most_runs=most if machine.on_cpu() else _ACCELERATOR_RUNS,
+        run_bytes=bytes_of(group.state) + working + 2 * 4 * segments * len(group.scalars),
+        block_bytes=bytes_of(group.stacked) // len(group.indices)
+        + 2 * 4 * moments.ROWS * segments * group.columns,
+        most_runs=in_cache if devices.on_cpu() else _ACCELERATOR_RUNS,
     )
 
 
-def legs_per_call(group: Group) -> int:
-    return min(len(group.schedule.times), LEGS_PER_CALL) + 1
+def segments_per_call(group: Group) -> int:
+    """One up to each record that a call may cross, and one after the last."""
+    return min(len(group.schedule.times), RECORDS_PER_CALL) + 1
 
 
-def memory_for(grid: Grid) -> int:
-    given = grid.options.memory_gigabytes
-    return int(given * 1e9 if given else _USABLE_SHARE * machine.free_memory())
+def usable_memory(gigabytes: float | None) -> int:
+    return int(gigabytes * 1e9 if gigabytes else _USABLE_SHARE * devices.free_memory())
 
 
 def make_layouts(groups: Sequence[Group], remaining: Sequence[Seeds], memory: int) -> list[Layout]:
@@ -110,83 +91,101 @@ def make_layouts(groups: Sequence[Group], remaining: Sequence[Seeds], memory: in
     demands = {i: demand for i, demand in demands.items() if any(demand.seeds)}
     if not demands:
         return []
-    # CPU devices share their host's memory; and the least that a host can use is one device.
-    for i, demand in demands.items():
-        _require_room(groups[i], layout.least_bytes(demand) * _sharers(_fewest_devices()), memory)
-    largest = max(map(layout.least_bytes, demands.values()))
-    devices = max(
-        _fewest_devices(), min(jax.device_count(), max(sum(d.seeds) for d in demands.values()))
-    )
-    while largest * _sharers(devices) > memory:
-        devices -= 1
-    memory //= _sharers(devices)
-    indices = list(demands)
-    programs = [[indices[i] for i in part] for part in layout.pack(list(demands.values()), memory)]
+    fewest = jax.device_count() if jax.process_count() > 1 else 1  # every host must take part
+    least = {i: wave_bytes(demand, Shape(1, 1)) for i, demand in demands.items()}
+    for i, size in least.items():
+        require(
+            size * _sharers(fewest) <= memory,
+            f"one run of {groups[i].first} needs {size_text(size * _sharers(fewest))}, and "
+            f"{size_text(memory)} is available; lower one of {groups[i].footprint.settings}, "
+            "or raise memory_gigabytes",
+        )
+    count = max(fewest, min(jax.device_count(), max(sum(d.seeds) for d in demands.values())))
+    while max(least.values()) * _sharers(count) > memory:
+        count -= 1
+    memory //= _sharers(count)
     return [
-        Layout(part, layout.fit([demands[i] for i in part], devices, memory), devices)
-        for part in programs
+        Layout(own, fit([demands[i] for i in own], count, memory), count)
+        for own in _pack(least, memory)
     ]
 
 
-def bytes_here(plan: Layout, groups: Sequence[Group], remaining: Sequence[Seeds]) -> int:
-    """What a wave takes of the memory that `memory_for` counts."""
-    demands = [demand_of(groups[index], remaining) for index in plan.groups]
-    devices = plan.devices_here()
-    return sum(map(layout.wave_bytes, demands, plan.whole_shapes())) // devices * _sharers(devices)
+def layout_bytes(layout: Layout, groups: Sequence[Group], remaining: Sequence[Seeds]) -> int:
+    """What a wave takes of each accelerator, or of all of a host's CPU devices."""
+    demands = [demand_of(groups[index], remaining) for index in layout.groups]
+    count = layout.devices_here()
+    return sum(map(wave_bytes, demands, layout.whole_shapes())) // count * _sharers(count)
 
 
-def size_text(size: float) -> str:
-    power = min(int(math.log10(max(size, 1))) // 3, 5)
-    return f"{size / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"
+def wave_bytes(demand: Demand, shape: Shape) -> int:
+    return shape.blocks * (shape.width * demand.run_bytes + demand.block_bytes)
 
 
-@functools.lru_cache(maxsize=256)
-def _update_bytes(group: Group) -> int:
-    """About what an update takes beside the state: twice the arrays that XLA cannot fuse away."""
-
-    def computed(jaxpr: Any) -> Iterator[Any]:
-        for equation in jaxpr.eqns:
-            if equation.primitive.name in _MATERIALISED:
-                yield from (variable.aval for variable in equation.outvars)
-        for inner in jax.extend.core.subjaxprs(jaxpr):
-            yield from computed(inner)
-
-    task = group.first.task
-    assert isinstance(task.agent, DeepAgent)
-    traced = jax.make_jaxpr(task.agent.learn)(group.run.agent, task.env, 0, 0, jax.random.key(0))
-    return 2 * bytes_of(list(computed(traced.jaxpr)))
+def count_waves(demand: Demand, shape: Shape, devices: int) -> int:
+    return _ceil(sum(_ceil(seeds, shape.width) for seeds in demand.seeds), shape.blocks * devices)
 
 
-def _simulator_bytes(task: Task) -> int:
-    """Host simulators, for training and evaluation, compete for memory only with CPU devices."""
-    _, parts = task.evaluation.rollout(task.env)
-    return (1 + task.evaluation.episodes * (1 + parts)) * task.env.host_bytes * machine.on_cpu()
+def fit(demands: Sequence[Demand], devices: int, memory: int) -> list[Shape]:
+    """The shapes that need the fewest waves. One run of each group must fit."""
+    waves = 1
+    while True:
+        shapes = [_shape(demand, devices, waves) for demand in demands]
+        if sum(map(wave_bytes, demands, shapes)) <= memory or set(shapes) == {(1, 1)}:
+            return shapes
+        waves = max(waves + 1, int(waves * 1.1))
 
 
-def _measuring_bytes(group: Group) -> int:
-    """For `regret`, or for the states that an evaluation keeps to play on from."""
-    task = group.first.task
-    if isinstance(task.env, Solved):
-        return regret.working_bytes(task.env)
-    pairs = task.evaluation.episodes * math.prod(task.evaluation.rollout(task.env))
-    return 2 * pairs * bytes_of(group.run.episode) * task.env.is_pure
+def cut(remaining: Sequence[Seeds], shape: Shape) -> Iterator[list[Block]]:
+    """The blocks of each wave, lowest seeds first.
+
+    So configurations fill up together, and a resumed sweep cuts what is left as it did before.
+    """
+    queues = (_blocks(i, seeds, shape.width) for i, seeds in enumerate(remaining))
+    blocks = heapq.merge(*queues, key=lambda block: block.seeds.ranges[0].start)
+    while wave := list(itertools.islice(blocks, shape.blocks)):
+        yield wave
 
 
-def _fewest_devices() -> int:
-    """Every host of a distributed run must take part."""
-    return jax.device_count() if jax.process_count() > 1 else 1
+def _blocks(configuration: int, seeds: Seeds, width: int) -> Iterator[Block]:
+    while first := seeds.first(width):
+        yield Block(configuration, first)
+        seeds -= first
 
 
-def _sharers(devices: int) -> int:
-    return min(devices, jax.local_device_count()) if machine.on_cpu() else 1
+def _pack(least: dict[int, int], memory: int) -> list[list[int]]:
+    """The groups of each program: all in one, unless one run of each cannot fit together."""
+    programs: list[list[int]] = []
+    for index, size in least.items():
+        if not programs or size + sum(least[i] for i in programs[-1]) > memory:
+            programs.append([])
+        programs[-1].append(index)
+    return programs
 
 
-def _require_room(group: Group, needed: int, memory: int) -> None:
-    agent = group.first.task.agent
-    sizes = ["replay_capacity", "batch_size"] if isinstance(agent, DeepAgent) else []
-    advice = ", ".join([*(name for name in sizes if hasattr(agent, name)), "members", "atoms"])
-    require(
-        needed <= memory,
-        f"one run of {group.name} needs {size_text(needed)}, and {size_text(memory)} is available; "
-        f"lower one of {advice}, or raise memory_gigabytes",
-    )
+def _shape(demand: Demand, devices: int, waves: int) -> Shape:
+    """The shape, of about a `waves`-th of the runs, that wastes least on padding."""
+    runs = min(demand.most_runs, _ceil(sum(demand.seeds), devices * waves))
+    most = max(demand.seeds)
+    fewest_blocks = _ceil(most, runs)
+
+    def cut_into(blocks_each: int) -> Shape:
+        width = _ceil(most, blocks_each)
+        roomiest = Shape(runs // width, width)
+        blocks = sum(_ceil(seeds, width) for seeds in demand.seeds)
+        return Shape(_ceil(blocks, devices * count_waves(demand, roomiest, devices)), width)
+
+    def cost(shape: Shape) -> tuple[int, int]:
+        count = count_waves(demand, shape, devices)
+        # Starting a wave takes time too, counted here as that of an eighth of its runs.
+        return count * (8 * shape.blocks * shape.width + runs), -shape.width
+
+    return min(map(cut_into, range(fewest_blocks, fewest_blocks + 2 * devices)), key=cost)
+
+
+def _sharers(count: int) -> int:
+    """How many of `count` devices share one memory."""
+    return min(count, jax.local_device_count()) if devices.on_cpu() else 1
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)

@@ -11,15 +11,11 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrl_bias.core.cores import usable_cores
-from jaxrl_bias.engine import devices as machine
+from jaxrl_bias.engine import devices
 from jaxrl_bias.engine.groups import Group
-from jaxrl_bias.engine.layout import Shape
-from jaxrl_bias.envs.finite import Solved
+from jaxrl_bias.engine.plan import Shape
 from jaxrl_bias.results import moments
-from jaxrl_bias.training import loop, records
-from jaxrl_bias.training.exact import acting_values
-from jaxrl_bias.training.loop import Run
-from jaxrl_bias.training.task import Task
+from jaxrl_bias.training.runnable import Runnable
 
 _SHARED, _SPLIT = PartitionSpec(), PartitionSpec("blocks")
 _CPU_OPTIONS = {
@@ -31,33 +27,33 @@ _CPU_OPTIONS = {
 }
 
 
-class Lanes(NamedTuple):
+class Blocks(NamedTuple):
     """What each of a group's blocks runs in one wave."""
 
     configuration: Any  # [blocks]
     seeds: Any  # [blocks, width]; -1 pads
 
 
-class Report(NamedTuple):
+class Records(NamedTuple):
     """What one call found, for each block."""
 
-    moments: Any  # [blocks, moments.ROWS, legs, columns]
-    curves: Any  # [blocks, width, legs, scalars]
-    table: Any  # [blocks, moments.ROWS, states, actions], or None
+    moments: Any  # [blocks, moments.ROWS, segments, columns]
+    curves: Any  # [blocks, width, segments, scalars]
+    q_values: Any  # [blocks, moments.ROWS, states, actions], or None
 
 
 class Program:
-    """`start` makes a wave's state, and `advance` trains it through a list of legs.
+    """`start` makes a wave's state, and `advance` trains it through a list of segments.
 
-    A group's legs are rows of (amount, recorded, evaluated), ended by an amount of zero. They are
-    data, as seeds and settings are, so one compilation serves a whole sweep.
+    A group's segments are rows of (amount, recorded, evaluated), ended by an amount of zero.
+    They are data, as seeds and settings are, so one compilation serves a whole sweep.
     """
 
-    def __init__(self, groups: Sequence[Group], shapes: Sequence[Shape], devices: int) -> None:
+    def __init__(self, groups: Sequence[Group], shapes: Sequence[Shape], count: int) -> None:
         self.groups, self.shapes = groups, shapes
-        self.mesh = Mesh(np.array(jax.devices()[:devices]), ("blocks",))
+        self.mesh = Mesh(np.array(jax.devices()[:count]), ("blocks",))
         self.split = NamedSharding(self.mesh, _SPLIT)
-        self.tasks = machine.place([g.tasks for g in groups], NamedSharding(self.mesh, _SHARED))
+        self.stacked = devices.place([g.stacked for g in groups], NamedSharding(self.mesh, _SHARED))
         self.start = self._jit("start", _start, _SPLIT)
         self.reopen = self._jit("reopen", _reopen, _SPLIT, _SPLIT)
         self.advance = self._jit("advance", _advance, _SPLIT, _SPLIT, _SHARED)
@@ -81,58 +77,52 @@ class Program:
             sharded,
             donate_argnums=(2,) if len(specs) > 1 else (),
             compiler_options=_cpu_options(len(self.mesh.local_devices))
-            if machine.on_cpu()
+            if devices.on_cpu()
             else None,
         )
 
 
-def _cpu_options(devices: int) -> dict[str, Any]:
+def _cpu_options(count: int) -> dict[str, Any]:
     # With a device on every core, a matmul's own threads would only get in each other's way.
-    return _CPU_OPTIONS | {"xla_cpu_multi_thread_eigen": devices < usable_cores()}
+    return _CPU_OPTIONS | {"xla_cpu_multi_thread_eigen": count < usable_cores()}
 
 
-def _each_run(function: Callable[..., Any], tasks: Task, lanes: Lanes, per_run: Any) -> Any:
-    """`function(task, x)` over blocks and seeds. The seeds of a block share one task."""
-    of_blocks = jax.tree.map(lambda leaf: leaf[lanes.configuration], tasks)
-    return jax.vmap(jax.vmap(function, (None, 0)))(of_blocks, per_run)
+def _each_run(function: Callable[..., Any], stacked: Runnable, blocks: Blocks, x: Any) -> Any:
+    """`function(runnable, x)` over blocks and seeds. The seeds of a block share one runnable."""
+    of_blocks = jax.tree.map(lambda leaf: leaf[blocks.configuration], stacked)
+    return jax.vmap(jax.vmap(function, (None, 0)))(of_blocks, x)
 
 
-def _start(group: Group, tasks: Task, lanes: Lanes) -> Run:
-    return _each_run(lambda task, s: loop.start(task, jax.random.key(s)), tasks, lanes, lanes.seeds)
+def _start(group: Group, stacked: Runnable, blocks: Blocks) -> Any:
+    return _each_run(lambda r, seed: r.start(jax.random.key(seed)), stacked, blocks, blocks.seeds)
 
 
-def _reopen(group: Group, tasks: Task, lanes: Lanes, runs: Run) -> Run:
-    return _each_run(loop.reopen, tasks, lanes, runs)
+def _reopen(group: Group, stacked: Runnable, blocks: Blocks, states: Any) -> Any:
+    return states if stacked.is_pure else _each_run(type(stacked).reopen, stacked, blocks, states)
 
 
-def _advance(group: Group, tasks: Task, lanes: Lanes, runs: Run, legs: Array) -> tuple[Run, Report]:
-    counted = lanes.seeds >= 0
+def _advance(
+    group: Group, stacked: Runnable, blocks: Blocks, states: Any, segments: Array
+) -> tuple[Any, Records]:
+    counted = blocks.seeds >= 0
     reduce = functools.partial(jax.vmap(moments.reduce), counted=counted)
     scalars = len(group.scalars)
 
-    def leg(i: Array, carry: tuple[Run, Array, Array]) -> tuple[Run, Array, Array]:
-        runs, sums, curves = carry
-        amount, recorded, evaluated = legs[i]
+    def segment(i: Array, carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
+        states, sums, curves = carry
+        amount, recorded, evaluated = segments[i]
 
-        def one(task: Task, run: Run) -> tuple[Run, Array]:
-            run = loop.advance(task, run, amount)
-            run, metrics = records.record(task, run, recorded > 0, evaluated > 0)
-            return run, group.pack(metrics)
+        def one(runnable: Runnable, state: Any) -> tuple[Any, Array]:
+            state = runnable.advance(state, amount)
+            state, metrics = runnable.measure(state, recorded > 0, evaluated > 0)
+            return state, group.pack(metrics)
 
-        runs, packed = _each_run(one, tasks, lanes, runs)
-        return runs, sums.at[i].set(reduce(packed)), curves.at[i].set(packed[..., :scalars])
+        states, packed = _each_run(one, stacked, blocks, states)
+        return states, sums.at[i].set(reduce(packed)), curves.at[i].set(packed[..., :scalars])
 
-    blocks, width = counted.shape
-    sums = jnp.zeros((len(legs), blocks, moments.ROWS, group.columns))
-    curves = jnp.zeros((len(legs), blocks, width, scalars))
-    count = jnp.where(counted.any(), jnp.count_nonzero(legs[:, 0]), 0)  # an idle device skips
-    runs, sums, curves = jax.lax.fori_loop(0, count, leg, (runs, sums, curves))
-    table = reduce(_each_run(_acting_table, tasks, lanes, runs)) if group.shows_table else None
-    return runs, Report(jnp.moveaxis(sums, 0, 2), jnp.moveaxis(curves, 0, 2), table)
-
-
-def _acting_table(task: Task, run: Run) -> Array:
-    assert isinstance(task.env, Solved)
-    agent = loop.current_agent(task, run)
-    values = acting_values(agent.rule, agent.table(run.agent, task.env))
-    return jnp.where(task.env.scored_pairs() & ~run.diverged, values, jnp.nan)
+    sums = jnp.zeros((len(segments), len(counted), moments.ROWS, group.columns))
+    curves = jnp.zeros((len(segments), *counted.shape, scalars))
+    count = jnp.where(counted.any(), jnp.count_nonzero(segments[:, 0]), 0)  # an idle device skips
+    states, sums, curves = jax.lax.fori_loop(0, count, segment, (states, sums, curves))
+    q_values = jax.tree.map(reduce, _each_run(type(stacked).q_values, stacked, blocks, states))
+    return states, Records(jnp.moveaxis(sums, 0, 2), jnp.moveaxis(curves, 0, 2), q_values)

@@ -1,122 +1,136 @@
-"""The host's loop: programs, their waves, and stretches of each, with saving in between."""
+"""The host's loop: each program, its waves, and the calls of each wave, with saving in between."""
 
 import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from jaxrl_bias.engine import devices as machine
-from jaxrl_bias.engine import layout, pacing, policies
-from jaxrl_bias.engine.checkpoint import Checkpoint
+import jax
+import xarray as xr
+
+from jaxrl_bias.engine import devices, pacing, plan
+from jaxrl_bias.engine.folder import Folder
 from jaxrl_bias.engine.plan import Layout
 from jaxrl_bias.engine.program import Program
-from jaxrl_bias.engine.progress import Progress, Record
 from jaxrl_bias.engine.sweep import Sweep
 from jaxrl_bias.engine.wave import Wave
 from jaxrl_bias.envs import simulators
-from jaxrl_bias.results import store
+from jaxrl_bias.results import policies, store
 from jaxrl_bias.results.result import Result
 
 log = logging.getLogger("jaxrl_bias")
 
 _PUBLISH_SECONDS = 5.0
 _CHECKPOINT_SECONDS = 30.0
+_TRIAL_SECONDS = 3.0
 
 
-def waves_of(sweep: Sweep, plan: Layout) -> Iterator[Wave]:
-    """The waves that are left."""
-    groups, shapes = [sweep.groups[index] for index in plan.groups], plan.whole_shapes()
-    program = Program(groups, shapes, plan.devices_here())
-    remaining = sweep.remaining()
-    cuts = [
-        layout.cut([remaining[index] for index in group.indices], shape)
-        for group, shape in zip(groups, shapes, strict=True)
-    ]
-    for blocks in itertools.zip_longest(*cuts, fillvalue=[]):
-        yield Wave(program, blocks, sweep.kept)
+class Record(NamedTuple):
+    """One configuration at one record, over the seeds that have reached it."""
+
+    agent: str
+    env: str
+    settings: dict[str, Any]  # the swept ones
+    time: int  # the step or episode
+    seeds: int
+    metrics: dict[str, float]  # means
+
+
+class Progress(NamedTuple):
+    """Steps or episodes, summed over runs."""
+
+    done: float
+    total: int
+    unit: str
+    seconds: float  # of training, without compilation
 
 
 class Runner:
     def __init__(
         self,
         sweep: Sweep,
-        folder: Path,
-        callback: Callable[[Record], None] | None = None,
-        progress: Callable[[Progress], None] | None = None,
+        path: Path,
+        callback: Callable[[Record], None] | None,
+        progress: Callable[[Progress], None] | None,
     ) -> None:
-        self.sweep, self.folder = sweep, folder
+        self.sweep, self.folder = sweep, Folder(path, sweep)
         self.callback, self.progress = callback, progress
-        self.checkpoint = Checkpoint(folder, sweep.identity)
-        self.total, self.done, self.seconds = sweep.work_left(), 0.0, 0.0
-        self.publishing = pacing.Chore(_PUBLISH_SECONDS)
-        self.saving = pacing.Chore(_CHECKPOINT_SECONDS, sweep.grid.options.checkpoint_seconds)
+        self.total, self.done, self.seconds = 0, 0.0, 0.0
+        self.publishing = pacing.Periodic(_PUBLISH_SECONDS)
+        self.saving = pacing.Periodic(_CHECKPOINT_SECONDS, sweep.grid.options.checkpoint_seconds)
+        self.layouts = sweep.lay_out()  # refuses what cannot fit before anything is written
 
-    def run(self, layouts: list[Layout]) -> None:
-        """Train all that is left. On SIGTERM or Ctrl-C, save and raise `Interrupted`."""
-        for plan in layouts:
-            waves = waves_of(self.sweep, plan)
-            if first := next(waves, None):
-                self._compile(first)
-                with pacing.deferred_signals() as signals:
-                    pace = pacing.Pace()
-                    for wave in itertools.chain([first], waves):
-                        with simulators.released_after():
-                            self._train(wave, pace, layouts, signals)
+    def run(self, overwrite: bool) -> xr.Dataset:
+        """Train what the folder lacks. On SIGTERM or Ctrl-C, save and raise `Interrupted`."""
+        with store.locked(self.folder.path) if devices.is_leader() else nullcontext():
+            self.folder.take_over(overwrite)
+            self.layouts = self.sweep.lay_out_again(self.folder.layouts())
+            self.total = self.sweep.work_left()
+            for layout in self.layouts:
+                self._run_program(waves_of(self.sweep, layout))
+            return self.folder.finish()
 
-    def _compile(self, wave: Wave) -> None:
-        """Compiling makes nothing to save or to show, so it brings no chore nearer."""
+    def _run_program(self, waves: Iterator[Wave]) -> None:
+        if not (first := next(waves, None)):
+            return
         log.info("Compiling")
-        began = time.monotonic()
-        wave.compile()
-        for chore in (self.saving, self.publishing):
-            chore.postpone(time.monotonic() - began)
+        compiling = _seconds_of(first.compile)
+        for task in (self.saving, self.publishing):  # compiling has made nothing to save or show
+            task.postpone(compiling)
+        with pacing.deferred_signals() as signals:
+            pace = pacing.Pace()
+            for wave in itertools.chain([first], waves):
+                with simulators.released_after():
+                    self._run_wave(wave, pace, signals)
 
-    def _train(
-        self, wave: Wave, pace: pacing.Pace, layouts: list[Layout], signals: list[int]
-    ) -> None:
-        """Run one wave to its end."""
+    def _run_wave(self, wave: Wave, pace: pacing.Pace, signals: list[int]) -> None:
         work, clock = wave.work, time.perf_counter()
-        if self.checkpoint.restore(wave):
+        if self.folder.restore(wave):
             log.info("Resuming from the checkpoint")
-            self.total -= work * wave.tick // wave.ticks
+            self.total -= work * wave.time // wave.end
         else:
             wave.begin()
         while not wave.done:
-            start = wave.tick
-            if start in wave.dearer_at():
-                pace.restart()
-            began = time.perf_counter()
-            wave.advance(pace.ticks)
-            pace.adjust(wave.tick - start, time.perf_counter() - began)
+            start = wave.time
+            _call(wave, pace)
             if wave.done:
                 self._finish(wave)
-            self.done += work * (wave.tick - start) / wave.ticks
+            self.done += work * (wave.time - start) / wave.end
             self._announce(wave, start)
-
-            pace.ticks = int(machine.gather(pace.ticks)[0])  # hosts keep to the leader's pace
-            self._do_chores(wave, layouts, signals)
+            self._save_if_due(wave, signals)
             now = time.perf_counter()
             self.seconds, clock = self.seconds + now - clock, now
             if self.progress:
-                self.progress(Progress(self.done, self.total, self.sweep.unit, self.seconds))
+                self.progress(Progress(self.done, self.total, self.sweep.work_unit, self.seconds))
 
-    def _do_chores(self, wave: Wave, layouts: list[Layout], signals: list[int]) -> None:
+    def _save_if_due(self, wave: Wave, signals: list[int]) -> None:
         """Save and publish when the leader says that it is time, and stop on any host's signal."""
-        save, publish = (machine.gather(c.is_due())[0] for c in (self.saving, self.publishing))
-        stop = int(max(machine.gather(signals[0] if signals else 0)))
+        save, publish = (devices.gather(p.is_due())[0] for p in (self.saving, self.publishing))
+        stop = int(max(devices.gather(signals[0] if signals else 0)))
         if stop or save:
-            self._save(wave, layouts)
-        if stop or publish:
-            self._publish(wave)
+            with self.saving.doing():
+                self.folder.save(self.layouts, wave)
+        if (stop or publish) and devices.is_leader() and self.sweep.work_left():
+            with self.publishing.doing():
+                self.folder.publish(self._so_far(wave))
         if stop and self.sweep.work_left():
             raise pacing.Interrupted(stop)
 
     def _finish(self, wave: Wave) -> None:
         if self.sweep.grid.options.keep_parameters:
-            policies.save(self.folder, wave, self.sweep.results)
+            self._keep_parameters(wave)
         wave.add_to(self.sweep.results)
-        wave.runs = None  # free the devices for the next wave
+        wave.states = None  # free the devices for the next wave
+
+    def _keep_parameters(self, wave: Wave) -> None:
+        for runs, state in zip(wave.groups, wave.states, strict=True):
+            stacked = devices.fetch(runs.group.runnable.parameters(state))
+            for block, (index, seeds) in enumerate(runs.owners() if devices.is_leader() else []):
+                own = jax.tree.map(lambda leaf, block=block: leaf[block], stacked)
+                policies.save(self.folder.path, self.sweep.results[index].label, seeds, own)
 
     def _so_far(self, wave: Wave) -> list[Result]:
         """The finished runs' results, with the records of those under way."""
@@ -126,29 +140,65 @@ class Runner:
         wave.add_to(results)
         return results
 
-    def _save(self, wave: Wave, layouts: list[Layout]) -> None:
-        with self.saving.doing():
-            if machine.is_leader():
-                self.checkpoint.save_finished(self.sweep.dataset(self.folder))
-            self.checkpoint.save_wave(layouts, wave)
-
-    def _publish(self, wave: Wave) -> None:
-        with self.publishing.doing():
-            if machine.is_leader() and self.sweep.work_left():
-                store.publish(self.folder, self.sweep.dataset(self.folder, self._so_far(wave)))
-
     def _announce(self, wave: Wave, start: int) -> None:
-        """Call back for each record that the last stretch crossed."""
-        crossed = [range(part.records_by(start), part.records_by(wave.tick)) for part in wave.parts]
-        if not (self.callback and machine.is_leader() and any(crossed)):
+        """Call back for each record that the last call crossed."""
+        crossed = [
+            range(runs.records_by(start), runs.records_by(wave.time)) for runs in wave.groups
+        ]
+        if not (self.callback and devices.is_leader() and any(crossed)):
             return
         results = self._so_far(wave)
-        for part, records in zip(wave.parts, crossed, strict=True):
-            for index, i in itertools.product(dict(part.owners()), records):
+        for runs, records in zip(wave.groups, crossed, strict=True):
+            for index, i in itertools.product(dict(runs.owners()), records):
                 result = results[index]
-                label, at = result.label, {n: result.moments[n].at(i) for n in part.group.scalars}
+                label, at = result.label, {n: result.moments[n].at(i) for n in runs.group.scalars}
                 means = {name: float(moments.mean) for name, moments in at.items() if moments.size}
-                seeds = int(at["diverged"].size)
+                seeds = int(max(moments.size for moments in at.values()))
                 self.callback(
                     Record(label.agent, label.env, label.swept, int(result.times[i]), seeds, means)
                 )
+
+
+def waves_of(sweep: Sweep, layout: Layout) -> Iterator[Wave]:
+    """The waves that are left of one program."""
+    groups, shapes = [sweep.groups[index] for index in layout.groups], layout.whole_shapes()
+    program = Program(groups, shapes, layout.devices_here())
+    remaining = sweep.remaining()
+    cuts = [
+        plan.cut([remaining[index] for index in group.indices], shape)
+        for group, shape in zip(groups, shapes, strict=True)
+    ]
+    for blocks in itertools.zip_longest(*cuts, fillvalue=[]):
+        yield Wave(program, blocks, sweep.kept)
+
+
+def estimate_seconds(sweep: Sweep, layout: Layout) -> float:
+    """For one program, by the speed of its first wave once every agent is learning."""
+    wave = next(waves_of(sweep, layout))
+    compiling = _seconds_of(wave.compile)
+    with simulators.released_after():
+        wave.begin()
+        wave.skip_warm_up()
+        first, pace, seconds = wave.time, pacing.Pace(), 0.0
+        while not wave.done and seconds < _TRIAL_SECONDS:
+            seconds += _call(wave, pace)
+    groups = [sweep.groups[index] for index in layout.groups]
+    work = len(sweep.grid.seeds) * sum(len(g.indices) * g.schedule.work for g in groups)
+    return compiling + seconds * (wave.end - first) / (wave.time - first) * work / wave.work
+
+
+def _call(wave: Wave, pace: pacing.Pace) -> float:
+    """Call the program once, and return the seconds that it took."""
+    start = wave.time
+    if start and start in wave.first_updates():
+        pace.restart()
+    seconds = _seconds_of(lambda: wave.advance(pace.amount))
+    pace.adjust(wave.time - start, seconds)
+    pace.amount = int(devices.gather(pace.amount)[0])  # hosts keep to the leader's pace
+    return seconds
+
+
+def _seconds_of(work: Callable[[], None]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began

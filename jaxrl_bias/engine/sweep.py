@@ -1,70 +1,71 @@
-"""A checked experiment, with the results that it has so far."""
+"""A grid, with the results that it has so far."""
 
 import json
 import logging
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from jaxrl_bias.core.errors import located, require
-from jaxrl_bias.engine import devices as machine
-from jaxrl_bias.engine import plan as planning
-from jaxrl_bias.engine.fingerprint import digest, fingerprint, library_versions, settings_of
+from jaxrl_bias.core.text import size_text
+from jaxrl_bias.engine import devices, plan
 from jaxrl_bias.engine.groups import Group, make_groups
-from jaxrl_bias.envs.finite import Solved
-from jaxrl_bias.experiment.document import Experiment
-from jaxrl_bias.experiment.expansion import Configuration, Grid, expand
+from jaxrl_bias.experiment import identity
+from jaxrl_bias.experiment.expansion import Configuration, Grid
 from jaxrl_bias.experiment.seeds import Seeds
-from jaxrl_bias.results.dataset import RESERVED, STATISTICS, TABLE, to_dataset, to_results
+from jaxrl_bias.results import store
+from jaxrl_bias.results.dataset import column_names, seeds_with_room, to_dataset, to_results
 from jaxrl_bias.results.moments import Moments
 from jaxrl_bias.results.result import Label, Result
 
 log = logging.getLogger("jaxrl_bias")
 
+MAX_STATISTICS_BYTES = 2 * 10**9
+MAX_RUNS = 10**11
+
 
 class Sweep:
-    def __init__(self, experiment: Experiment, grid: Grid | None = None) -> None:
-        self.experiment = experiment
-        self.grid = grid = grid or expand(experiment)
-        self.groups = make_groups(grid.configurations)
-        with located(experiment.origin):
-            self.kept = planning.kept_seeds(grid, self.groups)
-            self._columns = _column_names(grid.configurations, self.groups)
+    def __init__(self, grid: Grid) -> None:
+        self.grid, self.groups = grid, make_groups(grid.configurations)
+        axes = [(o, name) for c in grid.configurations for o in c.swept for name in c.swept[o]]
+        metrics = {name for group in self.groups for name in group.metrics}
+        with located(grid.experiment.origin):
+            self.kept = _kept_seeds(grid, self.groups)
+            self._columns = column_names(axes, metrics, grid.experiment.kind)
         group_of = {index: group for group in self.groups for index in group.indices}
-        self.results = [self._blank(c, group_of[i]) for i, c in enumerate(grid.configurations)]
-        prints = [result.label.fingerprint for result in self.results]
-        self.identity = digest(json.dumps([prints, str(grid.seeds), str(self.kept)]).encode())
+        prints = identity.fingerprints(grid)
+        self.results = [
+            self._blank(c, group_of[i], prints[i]) for i, c in enumerate(grid.configurations)
+        ]
+        deciding = [prints, str(grid.seeds), str(self.kept), repr(grid.exact)]
+        self.identity = identity.digest(json.dumps(deciding).encode())
+        self.work_unit = self.groups[0].schedule.work_unit
 
     def remaining(self) -> list[Seeds]:
         return [self.grid.seeds - result.finished for result in self.results]
 
     def work_left(self) -> int:
         """Steps or episodes, summed over runs."""
-        lengths = (configuration.schedule.length for configuration in self.grid.configurations)
+        lengths = (configuration.schedule.work for configuration in self.grid.configurations)
         return sum(len(seeds) * n for seeds, n in zip(self.remaining(), lengths, strict=True))
 
-    @property
-    def unit(self) -> str:
-        return self.groups[0].schedule.unit
+    def lay_out(self) -> list[plan.Layout]:
+        memory = plan.usable_memory(self.grid.options.memory_gigabytes)
+        with located(self.grid.experiment.origin):
+            return plan.make_layouts(self.groups, self.remaining(), memory)
 
-    def lay_out(self, memory: int | None = None) -> list[planning.Layout]:
-        memory = memory or planning.memory_for(self.grid)
-        with located(self.experiment.origin):
-            return planning.make_layouts(self.groups, self.remaining(), memory)
-
-    def lay_out_again(self, stored: list[planning.Layout] | None) -> list[planning.Layout]:
+    def lay_out_again(self, stored: list[plan.Layout] | None) -> list[plan.Layout]:
         """The layouts of a checkpoint if they fit here, so that its wave can go on."""
         if stored is None:
             return self.lay_out()
-        needed = max(planning.bytes_here(plan, self.groups, self.remaining()) for plan in stored)
+        needed = max(plan.layout_bytes(layout, self.groups, self.remaining()) for layout in stored)
         given = self.grid.options.memory_gigabytes
-        if needed <= (given * 1e9 if given else machine.free_memory()):
+        if needed <= (given * 1e9 if given else devices.free_memory()):
             return stored
-        problem = f"The checkpoint needs {planning.size_text(needed)} of memory"
+        problem = f"The checkpoint needs {size_text(needed)} of memory"
         require(
             given,
             f"{problem}, which is not free here. Resume on a larger machine, or set "
@@ -97,72 +98,55 @@ class Sweep:
         )
 
     def dataset(self, folder: Path, results: Sequence[Result] | None = None) -> xr.Dataset:
-        attrs = provenance(self.experiment, folder) | {
+        experiment = self.grid.experiment
+        attrs = {
+            "name": experiment.name,
+            "kind": experiment.kind,
+            "description": str(experiment.document.get("description", "")),
+            "experiment": experiment.to_toml(folder),
+            "versions": json.dumps(identity.library_versions()),
+            "device": devices.describe(),
             "seeds": str(self.grid.seeds),
             "complete": int(not self.work_left()),
             "identity": self.identity,
             "curves_megabytes": self.grid.options.curves_megabytes,
         }
         swept = {column: owner for (owner, _), column in self._columns.items()}
-        return to_dataset(results or self.results, self.unit, swept, attrs)
+        dataset = to_dataset(results or self.results, self.groups[0].schedule.unit, swept, attrs)
+        dataset = dataset.assign(self.grid.exact.variables() if self.grid.exact else {})
+        dataset.encoding["source"] = str((folder / store.RESULTS).resolve())  # as `load` gives it
+        return dataset
 
-    def _blank(self, configuration: Configuration, group: Group) -> Result:
-        label = Label(
-            configuration.label,
-            configuration.env_name,
-            {self._columns[axis]: value for axis, value in configuration.swept.items()},
-            json.dumps(settings_of(configuration)),
-            fingerprint(configuration, group, self.grid.options.keep_parameters),
-        )
-        times = np.array(configuration.schedule.times)
-        moments = {
-            name: Moments.empty((len(times), *shape)) for name, shape in group.metrics.items()
-        }
-        return Result(label, times, self.kept, moments, truth=_truth(configuration, group))
+    def _blank(self, c: Configuration, group: Group, fingerprint: str) -> Result:
+        swept = {self._columns[o, name]: v for o in c.swept for name, v in c.swept[o].items()}
+        label = Label(c.label, c.env_name, swept, json.dumps(c.settings), fingerprint)
+        times = np.array(c.schedule.times)
+        moments = {n: Moments.empty((len(times), *shape)) for n, shape in group.metrics.items()}
+        return Result(label, times, self.kept, moments, truth=c.runnable.truth())
 
 
-def provenance(experiment: Experiment, folder: Path) -> dict[str, Any]:
-    """The attributes that say where a dataset came from."""
-    return {
-        "name": experiment.name,
-        "kind": experiment.kind,
-        "description": str(experiment.document.get("description", "")),
-        "experiment": experiment.to_toml(folder),
-        "versions": json.dumps(library_versions()),
-        "device": machine.describe(),
-    }
-
-
-def column_names(
-    axes: Iterable[tuple[str, str]], metrics: Iterable[str], reserved: Iterable[str]
-) -> dict[tuple[str, str], str]:
-    """Each (owner, setting) goes by the setting's name, or by `owner.setting` if that is taken."""
-    suffixes = ("", *(f"_{statistic}" for statistic in STATISTICS))
-    taken = {*reserved, *(metric + suffix for metric in metrics for suffix in suffixes)}
-    axes = dict.fromkeys(axes)
-    uses = Counter(name for _, name in axes)
-    return {
-        (owner, name): f"{owner}.{name}" if name in taken or uses[name] > 1 else name
-        for owner, name in axes
-    }
-
-
-def _truth(configuration: Configuration, group: Group) -> dict[str, np.ndarray]:
-    env = configuration.task.env
-    if not isinstance(env, Solved):
-        return {}
-    start, v = np.asarray(env.tables.start, np.float64), np.asarray(env.truth.v)
-    truth = {"v_star": start @ v, "several_starts": np.float64(np.count_nonzero(start) > 1)}
-    if group.shows_table:
-        truth["q_star"] = np.where(env.scored_pairs(), env.truth.q, np.nan)
-    return truth
-
-
-def _column_names(
-    configurations: Sequence[Configuration], groups: Sequence[Group]
-) -> dict[tuple[str, str], str]:
-    metrics = {name for group in groups for name in group.metrics}
-    taken = RESERVED | {f"{name}_{part}" for name in (*metrics, TABLE) for part in STATISTICS}
-    clashes = ", ".join(metrics & (taken | {TABLE}))
-    require(not clashes, f"metrics: the name {clashes} is taken")
-    return column_names((axis for c in configurations for axis in c.swept), metrics, taken)
+def _kept_seeds(grid: Grid, groups: Sequence[Group]) -> Seeds:
+    """The first seeds, as many as have room for their own curves. Refuses an absurd grid."""
+    count = len(grid.configurations)
+    runs = count * len(grid.seeds)
+    require(
+        runs <= MAX_RUNS,
+        f"{count:,} configurations x {len(grid.seeds):,} seeds is {runs:,} runs, and the limit is "
+        f"{MAX_RUNS:,}; lower seeds",
+    )
+    cells = count * len({time for group in groups for time in group.schedule.times})
+    columns = {name: math.prod(shape) for group in groups for name, shape in group.metrics.items()}
+    statistics = 32 * cells * sum(columns.values())
+    require(
+        statistics <= MAX_STATISTICS_BYTES,
+        f"the statistics alone would take {size_text(statistics)}, and the limit is "
+        f"{size_text(MAX_STATISTICS_BYTES)}; lower records, or sweep fewer values",
+    )
+    scalars = {name for group in groups for name in group.scalars}
+    kept = grid.seeds.first(seeds_with_room(grid.options.curves_megabytes, cells * len(scalars)))
+    require(
+        grid.experiment.kind != "one_state" or kept == grid.seeds,
+        f"medians need every seed's curves, and there is room for {len(kept):,}; "
+        "lower seeds or records, or raise curves_megabytes",
+    )
+    return kept

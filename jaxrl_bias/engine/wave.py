@@ -10,86 +10,83 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_bias.engine import devices as machine
+from jaxrl_bias.engine import devices
 from jaxrl_bias.engine.groups import Group
-from jaxrl_bias.engine.layout import Block, Shape
-from jaxrl_bias.engine.plan import legs_per_call
-from jaxrl_bias.engine.program import Lanes, Program, Report
+from jaxrl_bias.engine.plan import Block, Shape, segments_per_call
+from jaxrl_bias.engine.program import Blocks, Program, Records
 from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results.moments import ROWS, Moments
 from jaxrl_bias.results.result import Result
-from jaxrl_bias.training.loop import Run
 
 
-class Part:
-    """One group's share of a wave. Groups of unequal length advance in proportion, by ticks."""
+class GroupRuns:
+    """One group's runs in a wave. Their time keeps in proportion to the wave's, up to `end`."""
 
     def __init__(
-        self, group: Group, blocks: list[Block], shape: Shape, kept: Seeds, ticks: int
+        self, group: Group, blocks: list[Block], shape: Shape, kept: Seeds, end: int
     ) -> None:
-        self.group, self.blocks, self.ticks = group, blocks, ticks
-        self.lanes = Lanes(np.zeros(shape.blocks, np.int32), np.full(shape, -1, np.int32))
+        self.group, self.blocks, self.end = group, blocks, end
+        self.padded = Blocks(np.zeros(shape.blocks, np.int32), np.full(shape, -1, np.int32))
         for i, block in enumerate(blocks):
-            self.lanes.configuration[i] = block.configuration
-            self.lanes.seeds[i, : len(block.seeds)] = block.seeds.array()
+            self.padded.configuration[i] = block.configuration
+            self.padded.seeds[i, : len(block.seeds)] = block.seeds.array()
         # Kept seeds are the experiment's first, so they are the first of any block too.
         self.kept = [len(block.seeds & kept) for block in blocks]
         self.is_kept = np.arange(shape.width) < np.array(self.kept, int)[:, None]
         records = len(group.schedule.times)
         self.sums = np.zeros((len(blocks), ROWS, records, group.columns), np.float32)
         self.curves = np.full((sum(self.kept), records, len(group.scalars)), np.nan, np.float32)
-        self.table: np.ndarray | None = None
+        self.q_values: np.ndarray | None = None
 
-    def time_at(self, tick: int) -> int:
-        return tick * self.group.schedule.length // self.ticks
+    def own_time(self, wave_time: int) -> int:
+        return wave_time * self.group.schedule.length // self.end
 
-    def tick_at(self, time: int) -> int:
-        return -(-time * self.ticks // self.group.schedule.length)
+    def wave_time(self, own_time: int) -> int:
+        return -(-own_time * self.end // self.group.schedule.length)
 
-    def records_by(self, tick: int) -> int:
-        return bisect.bisect_right(self.group.schedule.times, self.time_at(tick))
+    def records_by(self, wave_time: int) -> int:
+        return bisect.bisect_right(self.group.schedule.times, self.own_time(wave_time))
 
-    def furthest(self, tick: int) -> int:
-        """The last tick that one call can reach."""
+    def furthest(self, wave_time: int) -> int:
+        """Where one call must stop, since it has room for only so many records."""
         times = self.group.schedule.times
-        beyond = self.records_by(tick) + legs_per_call(self.group) - 1
-        return self.tick_at(times[beyond - 1]) if beyond < len(times) else self.ticks
+        beyond = self.records_by(wave_time) + segments_per_call(self.group) - 1
+        return self.wave_time(times[beyond - 1]) if beyond < len(times) else self.end
 
-    def legs(self, start: int, stop: int) -> np.ndarray:
+    def segments(self, start: int, stop: int) -> np.ndarray:
         schedule = self.group.schedule
         due = slice(self.records_by(start), self.records_by(stop))
-        amounts = np.diff([self.time_at(start), *schedule.times[due], self.time_at(stop)])
-        legs = np.zeros((legs_per_call(self.group), 3), np.int32)
-        legs[: len(amounts), 0] = amounts
-        legs[: len(amounts) - 1, 1] = 1
-        legs[: len(amounts) - 1, 2] = schedule.evaluated[due]
-        return legs
+        amounts = np.diff([self.own_time(start), *schedule.times[due], self.own_time(stop)])
+        segments = np.zeros((segments_per_call(self.group), 3), np.int32)
+        segments[: len(amounts), 0] = amounts
+        segments[: len(amounts) - 1, 1] = 1
+        segments[: len(amounts) - 1, 2] = schedule.evaluated[due]
+        return segments
 
-    def take(self, report: Report, start: int, stop: int) -> None:
+    def take(self, records: Records, start: int, stop: int) -> None:
         first, last = self.records_by(start), self.records_by(stop)
         used = len(self.blocks)
         if used and last > first:
-            self.sums[:, :, first:last] = machine.fetch(report.moments)[:used, :, : last - first]
+            self.sums[:, :, first:last] = devices.fetch(records.moments)[:used, :, : last - first]
             if self.curves.size:
-                curves = machine.fetch(report.curves)[:used, :, : last - first]
+                curves = devices.fetch(records.curves)[:used, :, : last - first]
                 self.curves[:, first:last] = curves[self.is_kept]
-        if used and stop == self.ticks and report.table is not None:
-            self.table = machine.fetch(report.table)
+        if used and stop == self.end and records.q_values is not None:
+            self.q_values = devices.fetch(records.q_values)
 
     def add_to(self, results: Sequence[Result]) -> None:
         """Add what has been recorded so far to the results of the whole grid."""
         group = self.group
         curves = np.split(self.curves, np.cumsum(self.kept))
-        for i, block in enumerate(self.blocks):
-            result = results[group.indices[block.configuration]]
+        for i, (index, _) in enumerate(self.owners()):
             packed = Moments.from_device(self.sums[i])
-            result.add_moments(
+            results[index].add_moments(
                 {name: packed.at((slice(None), place)) for name, place in group.places.items()},
-                None if self.table is None else Moments.from_device(self.table[i]),
+                None if self.q_values is None else Moments.from_device(self.q_values[i]),
             )
             if self.kept[i]:
                 own = dict(zip(group.scalars, np.moveaxis(curves[i], 2, 0), strict=True))
-                result.add_curves(self.lanes.seeds[i, : self.kept[i]], own)
+                results[index].add_curves(self.padded.seeds[i, : self.kept[i]], own)
 
     def owners(self) -> Iterator[tuple[int, Seeds]]:
         """Each block's configuration in the whole grid, and its seeds."""
@@ -97,45 +94,46 @@ class Part:
 
 
 class Wave:
+    """Its `time` counts the steps or episodes of its longest group."""
+
     def __init__(self, program: Program, blocks: Sequence[list[Block]], kept: Seeds) -> None:
         self.program = program
-        self.ticks = max(group.schedule.length for group in program.groups)
-        self.tick = 0
+        self.time, self.end = 0, max(group.schedule.length for group in program.groups)
         self.restarts = 0
-        self.parts = [
-            Part(group, own, shape, kept, self.ticks)
+        self.groups = [
+            GroupRuns(group, own, shape, kept, self.end)
             for group, own, shape in zip(program.groups, blocks, program.shapes, strict=True)
         ]
-        self.lanes = machine.place([part.lanes for part in self.parts], program.split)
-        self.runs: Any = None
+        self.blocks = devices.place([runs.padded for runs in self.groups], program.split)
+        self.states: Any = None
 
     @property
     def done(self) -> bool:
-        return self.tick == self.ticks
+        return self.time == self.end
 
     @property
     def work(self) -> int:
         """Its steps or episodes, summed over runs."""
         return sum(
-            len(s) * part.group.schedule.length for part in self.parts for _, s in part.owners()
+            len(s) * runs.group.schedule.work for runs in self.groups for _, s in runs.owners()
         )
 
     @property
     def identity(self) -> str:
-        owners = [[(i, str(seeds)) for i, seeds in part.owners()] for part in self.parts]
+        owners = [[(i, str(seeds)) for i, seeds in runs.owners()] for runs in self.groups]
         return hashlib.sha256(repr((owners, self.program.shapes)).encode()).hexdigest()
 
     def compile(self) -> None:
         """Compile the program now, so that training's clock and signals need not wait for it."""
         program = self.program
-        legs = [part.legs(0, 0) for part in self.parts]
+        segments = [runs.segments(0, 0) for runs in self.groups]
         with ThreadPoolExecutor(1) as pool:  # XLA compiles one while Python traces the other
-            start = pool.submit(program.start.lower(program.tasks, self.lanes).compile)
-            advance = program.advance.lower(program.tasks, self.lanes, self.shapes(), legs)
+            start = pool.submit(program.start.lower(program.stacked, self.blocks).compile)
+            advance = program.advance.lower(program.stacked, self.blocks, self.shapes(), segments)
             program.advance, program.start = advance.compile(), start.result()
 
-    def shapes(self) -> list[Run]:
-        """The shapes of its state."""
+    def shapes(self) -> list[Any]:
+        """The shapes of its states."""
 
         def batched(shape: Shape, leaf: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(
@@ -144,52 +142,50 @@ class Wave:
 
         pairs = zip(self.program.groups, self.program.shapes, strict=True)
         return [
-            jax.tree.map(functools.partial(batched, shape), group.run) for group, shape in pairs
+            jax.tree.map(functools.partial(batched, shape), group.state) for group, shape in pairs
         ]
 
     def skip_warm_up(self) -> None:
-        """For timing only: wind the clocks on to where every agent learns."""
-        self.tick = min(max(self.dearer_at(), default=0), self.ticks - 1)
-        clocks = zip(self.runs, self.parts, strict=True)
-        self.runs = [r._replace(steps=r.steps + part.time_at(self.tick)) for r, part in clocks]
+        """For timing only: move the clocks on to where every agent learns."""
+        self.time = min(max(self.first_updates()), self.end - 1)
+        pairs = zip(self.groups, self.states, strict=True)
+        self.states = [r.group.runnable.skip(state, r.own_time(self.time)) for r, state in pairs]
 
     def begin(self) -> None:
-        self.runs = self.program.start(self.program.tasks, self.lanes)
+        self.states = self.program.start(self.program.stacked, self.blocks)
 
     def reopen(self) -> None:
         """After a restore: give the runs that have lost their simulators new ones."""
-        if not all(group.first.task.env.is_pure for group in self.program.groups):
-            self.runs = self.program.reopen(self.program.tasks, self.lanes, self.runs)
+        if not all(group.runnable.is_pure for group in self.program.groups):
+            self.states = self.program.reopen(self.program.stacked, self.blocks, self.states)
             self.restarts += 1
 
-    def dearer_at(self) -> list[int]:
-        """The ticks at which some group begins to learn."""
-        return [
-            part.tick_at(part.group.first_update) for part in self.parts if part.group.first_update
-        ]
+    def first_updates(self) -> list[int]:
+        """The times at which its groups begin to learn."""
+        return [runs.wave_time(runs.group.runnable.first_update()) for runs in self.groups]
 
-    def advance(self, ticks: int) -> None:
-        """Train for at most this many ticks."""
-        start = self.tick
-        ahead = [tick for tick in self.dearer_at() if tick > start]
-        stop = min(start + ticks, *ahead, *(part.furthest(start) for part in self.parts))
-        legs = [part.legs(start, stop) for part in self.parts]
-        outputs = self.program.advance(self.program.tasks, self.lanes, self.runs, legs)
-        self.runs = [runs for runs, _ in outputs]
-        for part, (runs, report) in zip(self.parts, outputs, strict=True):
-            runs.steps.block_until_ready()
-            part.take(report, start, stop)
-        self.tick = stop
+    def advance(self, amount: int) -> None:
+        """One call of the program, which trains for at most this long."""
+        start = self.time
+        ahead = [time for time in self.first_updates() if time > start]
+        stop = min(start + amount, *ahead, *(runs.furthest(start) for runs in self.groups))
+        segments = [runs.segments(start, stop) for runs in self.groups]
+        outputs = self.program.advance(self.program.stacked, self.blocks, self.states, segments)
+        self.states = [state for state, _ in outputs]
+        for runs, (_, records) in zip(self.groups, outputs, strict=True):
+            records.moments.block_until_ready()
+            runs.take(records, start, stop)
+        self.time = stop
 
     def add_to(self, results: Sequence[Result]) -> None:
-        for part in self.parts:
-            part.add_to(results)
-            for index, seeds in part.owners():
+        for runs in self.groups:
+            runs.add_to(results)
+            for index, seeds in runs.owners():
                 if self.done:
                     results[index].finished |= seeds
-                if not part.group.first.task.env.is_pure:
+                if not runs.group.runnable.is_pure:
                     results[index].restarts += self.restarts * len(seeds)
 
     def buffers(self) -> list[np.ndarray]:
         """What the host holds of it, to be saved or filled in place."""
-        return [array for part in self.parts for array in (part.sums, part.curves) if array.size]
+        return [array for runs in self.groups for array in (runs.sums, runs.curves) if array.size]

@@ -55,6 +55,10 @@ class Environment(Settings):
     def spaces(self) -> Spaces:
         raise NotImplementedError
 
+    def discount_gap(self) -> Scalar:
+        """One minus the discount."""
+        return 1 - self.discount
+
     def prepare(self) -> "Environment":
         """The form that runs, with whatever all seeds share computed once."""
         return self

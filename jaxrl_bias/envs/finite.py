@@ -108,6 +108,9 @@ class Solved(Environment):
         states, actions = self.tables.legal.shape[-2:]
         return Spaces("index", (states,), actions)
 
+    def discount_gap(self) -> Scalar:
+        return self.one_minus_discount
+
     def reset(self, key: Array) -> tuple[Array, Array]:
         state = randomness.categorical(key, self.cumulative[1])
         return state, state
@@ -196,7 +199,7 @@ def _solution(tables: Tables, discount: Scalar) -> Solution:
 
 
 def _solution_or_nan(tables: Tables, discount: Scalar) -> Solution:
-    """A running program cannot raise an error for one of its lanes, so that lane gets NaN."""
+    """A running program cannot raise an error for one setting of a batch, so that one gets NaN."""
     tables = jax.tree.map(np.asarray, tables)
     try:
         return _solution(tables, discount)

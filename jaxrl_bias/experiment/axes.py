@@ -1,4 +1,4 @@
-"""Layers of tables, in which `sweep.` makes an axis and later layers win."""
+"""The keys of one section, in which `sweep.` makes an axis."""
 
 import itertools
 import math
@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxrl_bias.core.errors import located, require
 from jaxrl_bias.core.settings import Settings
-from jaxrl_bias.experiment.objects import Table
+
+Section = dict[str, Any]  # a TOML table of an experiment
 
 MAX_CONFIGURATIONS = 100_000
 
@@ -19,18 +20,18 @@ class Entry(NamedTuple):
     key: str  # as it was written
     values: list[Any]  # one, unless swept
     swept: bool
-    table: str  # where it was written
+    section: str  # where it was written
 
 
 Entries = dict[str, Entry]  # by lower-case key
 
 
-def require_table(value: Any) -> Table:
+def require_section(value: Any) -> Section:
     require(isinstance(value, dict), f"expected a table, got {value!r}")
     return value
 
 
-def entries_of(table: Any, where: str) -> Entries:
+def entries_of(section: Any, where: str) -> Entries:
     entries: Entries = {}
 
     def add(key: str, values: list[Any], swept: bool) -> None:
@@ -38,7 +39,7 @@ def entries_of(table: Any, where: str) -> Entries:
         entries[key.casefold()] = Entry(key, values, swept, where)
 
     with located(where):
-        for key, value in require_table(table).items():
+        for key, value in require_section(section).items():
             if key.casefold() != "sweep":
                 add(key, [value], swept=False)
                 continue
@@ -51,10 +52,14 @@ def entries_of(table: Any, where: str) -> Entries:
 
 def points(entries: Entries) -> Iterator[Entries]:
     """Each combination of the swept values, as entries of one value."""
-    require_size(math.prod(len(entry.values) for entry in entries.values()))
+    require_size(count_points(entries))
     for values in itertools.product(*(entry.values for entry in entries.values())):
         chosen = zip(entries.items(), values, strict=True)
         yield {key: entry._replace(values=[value]) for (key, entry), value in chosen}
+
+
+def count_points(entries: Entries) -> int:
+    return math.prod(len(entry.values) for entry in entries.values())
 
 
 def partition(entries: Entries, keys: Iterable[str]) -> tuple[Entries, Entries]:

@@ -1,8 +1,8 @@
-"""An experiment as its author wrote it: a file or Python tables, and overrides of them."""
+"""An experiment as its author wrote it: a file or Python dicts, and overrides of them."""
 
 import os
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,15 @@ import tomli_w
 
 from jaxrl_bias.core.errors import UserError, located, match_name, require
 from jaxrl_bias.experiment import user_code
-from jaxrl_bias.experiment.objects import Table, as_tables, storable
-from jaxrl_bias.experiment.overrides import override
-from jaxrl_bias.results import files
+from jaxrl_bias.experiment.axes import Section
+from jaxrl_bias.experiment.objects import as_sections, storable, values_in
+from jaxrl_bias.experiment.precedence import override, split_key
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, beside it in a checkout.
 BUNDLED = next(p for p in (_PACKAGE / "experiments", _PACKAGE.parent / "experiments") if p.is_dir())
 MAX_FILE_BYTES = 16 * 2**20
+REPLACED = "replaced"  # in a results folder, where earlier results are moved with their experiment
 
 
 class Experiment:
@@ -28,7 +29,9 @@ class Experiment:
     """
 
     def __init__(self, /, **document: Any) -> None:
-        self.document: Table = as_tables({key.lower(): value for key, value in document.items()})
+        self.document: Section = as_sections(
+            {key.lower(): value for key, value in document.items()}
+        )
         self.path: Path | None = None
 
     @classmethod
@@ -72,7 +75,7 @@ class Experiment:
     def code_folder(self) -> Path:
         """Where `module:name` is looked for first."""
         beside = self.path.parent if self.path else Path()
-        if "code_folder" in self.document and beside.parent.name == files.REPLACED:
+        if "code_folder" in self.document and beside.parent.name == REPLACED:
             beside = beside.parent.parent  # where it was written, before it was set aside
         return (beside / str(self.document.get("code_folder", "."))).resolve()
 
@@ -82,14 +85,14 @@ class Experiment:
         changed.path = self.path
         for key, value in changes.items():
             with located(f"{self.origin}: {key}"):
-                override(changed.document, key, value)
-        changed.document = as_tables(changed.document)
+                override(changed.document, split_key(key), as_sections(value))
+        changed.document = as_sections(changed.document)
         return changed
 
     def to_toml(self, folder: Path | None = None) -> str:
         """A file that reruns this experiment from within `folder`."""
         document = {"name": self.name} | storable(self.document)
-        if any(map(user_code.is_reference, _values(document))):
+        if any(map(user_code.is_reference, values_in(document))):
             code = self.code_folder
             document["code_folder"] = (
                 os.path.relpath(code, folder.resolve()) if folder else str(code)
@@ -114,11 +117,3 @@ def _find(source: str) -> Path:
     require(is_bare, f"{source}: no such file")
     name = match_name(source.removesuffix(".toml"), bundled_names(), "file or experiment")
     return BUNDLED / f"{name}.toml"
-
-
-def _values(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _values(item)
-    else:
-        yield value

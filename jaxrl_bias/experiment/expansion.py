@@ -1,34 +1,49 @@
 """From an experiment to its checked configurations. Every mistake in a file is found here."""
 
-import math
+import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+import jax
+import numpy as np
+from msgspec import Meta
 
 from jaxrl_bias.agents import AGENTS, Agent
 from jaxrl_bias.core.errors import located, match_name, require
-from jaxrl_bias.core.settings import NonNegative, Positive, Settings, field_hints, field_values
+from jaxrl_bias.core.settings import (
+    NonNegative,
+    Positive,
+    Settings,
+    field_hints,
+    field_values,
+)
 from jaxrl_bias.core.validation import convert, convert_table, match_keys
 from jaxrl_bias.envs import Environment, finite, registry
 from jaxrl_bias.experiment import user_code
 from jaxrl_bias.experiment.axes import (
     Entries,
-    Entry,
+    Section,
+    count_points,
     entries_of,
     partition,
     points,
+    require_section,
     require_size,
-    require_table,
 )
 from jaxrl_bias.experiment.document import Experiment
-from jaxrl_bias.experiment.objects import UNITS, Table, is_ours
-from jaxrl_bias.experiment.reader import Reader, construct, spelt
+from jaxrl_bias.experiment.objects import Reader, as_sections, construct, shown_name, storable
+from jaxrl_bias.experiment.precedence import DEFAULTS, UNITS, settled
 from jaxrl_bias.experiment.seeds import Seeds
-from jaxrl_bias.rules import RULES, Rule
+from jaxrl_bias.rules import QL, RULES, Rule
+from jaxrl_bias.rules.shapes import check_shapes
+from jaxrl_bias.studies import lab, one_state
 from jaxrl_bias.training import records
+from jaxrl_bias.training.evaluation import Evaluation
+from jaxrl_bias.training.runnable import Runnable
 from jaxrl_bias.training.schedule import Schedule, make_schedule
-from jaxrl_bias.training.task import Evaluation, Task, make_task
+from jaxrl_bias.training.task import make_task
 
 
 class Options(Settings):
@@ -40,50 +55,96 @@ class Options(Settings):
     keep_parameters: bool = False
 
 
+class Kind(NamedTuple):
+    keys: tuple[str, ...]  # at the top, beside those of every kind
+    defaults: Section
+    problems: dict[str, type[Settings]]  # a study's, by the name of their section
+
+
+_COMMON_KEYS = ("kind", "name", "description", "code_folder", "seeds", "agents")
 _PER_ENVIRONMENT = (*UNITS, "records", "evaluation", "env", "defaults", "agents")
-_TOP_LEVEL = (
-    *_PER_ENVIRONMENT,
-    *("seeds", "when", "metrics", "name", "description", "kind", "code_folder"),
-    *field_hints(Options),
-)
-DEFAULT_SEEDS = 5
+_KINDS = {
+    "agents": Kind((*_PER_ENVIRONMENT, "when", "metrics", "keep_parameters"), {"seeds": 5}, {}),
+    "estimators": Kind(
+        ("variables", "splits"),
+        {"seeds": 10_000, "variables": [2, 4, 8, 16, 32], "splits": {}, "curves_megabytes": 34},
+        {"gaussians": lab.Gaussians, "noise": lab.Noise},
+    ),
+    "one_state": Kind(
+        ("steps", "records"), {"seeds": 20, "steps": 3_000}, {"task": one_state.OneState}
+    ),
+}
+_Variables = Annotated[int, Meta(ge=1, le=2**27)]
+_VariablesAxis = _Variables | Annotated[tuple[_Variables, ...], Meta(min_length=1, max_length=100)]
 
 
 @dataclass(frozen=True, eq=False)
 class Configuration:
+    """One point of the grid, with every setting resolved."""
+
     label: str  # the agent's
     env_name: str
-    swept: dict[tuple[str, str], Any]  # by owner ("env" or "agent") and setting
-    env: Environment  # as it was given; the task holds its prepared form
-    task: Task
+    swept: dict[str, Section]  # by owner: "env" or "agent"
+    parts: dict[str, Any]  # the objects that hold its settings, by owner
+    runnable: Runnable
     schedule: Schedule
+
+    @functools.cached_property
+    def settings(self) -> Section:
+        """Every setting, defaults included, as it is stored."""
+        return storable(as_sections(self.parts))
+
+    @functools.cached_property
+    def structure(self) -> Any:
+        """Equal for configurations that can run under one vmap."""
+        leaves, static = jax.tree.flatten(self.runnable)
+        return static, tuple(map(np.shape, leaves)), self.schedule
+
+    def __str__(self) -> str:
+        return f"{self.label} on {self.env_name}"
 
 
 class Grid(NamedTuple):
+    experiment: Experiment
     configurations: list[Configuration]
     seeds: Seeds
     options: Options
+    exact: lab.Splits | None  # exact curves to store beside the runs
 
 
 def expand(experiment: Experiment) -> Grid:
     # A user's code may have changed since it was last read or traced, in a file or a notebook.
     user_code.forget_modules()
+    finite.forget_traces()
     records.record.clear_cache()  # type: ignore[attr-defined]
+    reader, hints = Reader(experiment.code_folder), field_hints(Options)
     with located(experiment.origin):
-        document = match_keys(experiment.document, _TOP_LEVEL)
+        with located("kind"):
+            kind = _KINDS[match_name(experiment.kind, _KINDS, "kind")]
+        keys = [*_COMMON_KEYS, *kind.keys, *kind.problems, *hints.keys() - {"keep_parameters"}]
+        document = kind.defaults | match_keys(experiment.document, sorted(set(keys)))
         with located("seeds"):
-            seeds = Seeds.parse(document.get("seeds", DEFAULT_SEEDS))
-        hints = field_hints(Options)
+            seeds = Seeds.parse(document["seeds"])
         options = Options(**convert_table({k: document[k] for k in hints if k in document}, hints))
-        configurations = list(_Expansion(document, experiment.code_folder).configurations())
+        with located("agents"):
+            labels = require_section(document.get("agents", {}))
+        require(labels, "needs at least one [agents.<label>] table")
+        if kind.problems:
+            configurations = list(_study(document, kind, reader))
+        else:
+            configurations = list(_Agents(document, reader).configurations())
         units = {configuration.schedule.unit for configuration in configurations}
         require(len(units) == 1, "all environments must run by steps, or all by episodes")
-    return Grid(configurations, seeds, options)
+        splits = document.get("splits")
+        exact = None if splits is None else _fixed(lab.Splits, entries_of(splits, "splits"), reader)
+        return Grid(experiment, configurations, seeds, options, exact)
 
 
-class _Expansion:
-    def __init__(self, document: Table, folder: Path) -> None:
-        self.document, self.reader = document, Reader(folder)
+class _Agents:
+    """Expands an experiment of agents, and checks that each of its defaults is of some use."""
+
+    def __init__(self, document: Section, reader: Reader) -> None:
+        self.document, self.reader = document, reader
         self.metrics = self._metrics()
         self.defaults: Entries = {}  # of every environment so far
         self.offered: dict[str, None] = {}  # every setting of every agent so far
@@ -92,33 +153,34 @@ class _Expansion:
 
     def configurations(self) -> Iterator[Configuration]:
         require("env" in self.document, "needs an [env] table with a name")
-        require(self.document.get("agents"), "needs at least one [agents.<label>] table")
         env = self.document["env"]
-        entries = entries_of(env if isinstance(env, dict) else {"name": env}, "env")
-        naming, entries = partition(entries, ["name"])
+        self.document["env"] = env = env if isinstance(env, dict) else {"name": env}
+        naming, _ = partition(entries_of(env, "env"), ["name"])
         require(naming, "env: needs a name")
-        classes = [(point["name"], self._env_class(point["name"])) for point in points(naming)]
-        special = self._special_cases([spelt(entry, cls) for entry, (cls, _) in classes])
-
-        for entry, (cls, given) in classes:
-            name = spelt(entry, cls)
-            layers = [("", self.document), *([special[name]] if name in special else [])]
-            own = entries | _layered(layers[1:], "env")
-            yield from self._in_environment(name, cls, given, own, layers)
+        with located("env.name"):
+            named = [point["name"] for point in points(naming)]
+            found = [registry.lookup(self.reader.code(entry.values[0])) for entry in named]
+        names = [shown_name(entry, cls) for entry, (cls, _) in zip(named, found, strict=True)]
+        self.document["when"] = self._checked_cases(names)
+        for name, (cls, given) in zip(names, found, strict=True):
+            yield from self._in_environment(name, cls, given)
         for key, entry in self.defaults.items():
-            with located(entry.table):
+            with located(entry.section):
                 match_name(entry.key, self.offered, "key")
                 require(key in self.taken, f"{entry.key} applies to none of these agents")
 
     def _in_environment(
-        self, name: str, cls: type[Environment], given: Table, entries: Entries, layers: list[Any]
+        self, name: str, cls: type[Environment], given: Section
     ) -> Iterator[Configuration]:
-        schedule, evaluation = _timing(layers)
-        defaults = _layered(layers, "defaults")
+        section = functools.partial(settled, self.document, env=name)
+        evaluation = _fixed(Evaluation, section(("evaluation",)), self.reader)
+        top = {key: entry.values[0] for key, entry in section(()).items()}
+        steps, episodes, records_at = map(top.get, (*UNITS, "records"))
+        schedule = make_schedule(steps, episodes, records_at, evaluation.every)
+        entries, defaults = section(("env",)), section(DEFAULTS)
+        require(entries.pop("name").section == "env", f"when.{name}.env: cannot change the name")
         self.defaults |= defaults
-        tables = self._agent_tables(layers)
-        envs = math.prod(len(entry.values) for entry in entries.values())
-        agents: list[tuple[str, Table, Agent]] = []
+        agents: list[tuple[str, Section, Agent]] = []
         for point in points(entries):
             settings, swept = self.reader.settings(point, field_hints(cls))
             with located("env"):
@@ -126,27 +188,29 @@ class _Expansion:
                 prepared = env.prepare()
             agents = agents or [
                 (label, *agent)
-                for label, table in tables.items()
-                for agent in self._agents(label, defaults, table, _default_type(prepared), envs)
+                for label in self.document["agents"]
+                for agent in self._agents(
+                    label, defaults, section(("agents", label)), prepared, count_points(entries)
+                )
             ]
             for label, agent_swept, agent in agents:
                 with located(f"agents.{label}"):
-                    task = make_task(
-                        agent, prepared, schedule.unit, schedule.length, evaluation, self.metrics
-                    )
-                axes = {("env", key): value for key, value in swept.items()}
-                axes |= {("agent", key): value for key, value in agent_swept.items()}
-                yield Configuration(label, name, axes, env, task, schedule)
+                    task = make_task(agent, prepared, schedule, evaluation, self.metrics)
+                axes = {"env": swept, "agent": agent_swept}
+                parts = {"agent": task.agent, "env": env, "evaluation": evaluation}
+                yield Configuration(
+                    label, name, axes, parts | {"metrics": self.metrics}, task, schedule
+                )
 
     def _agents(
-        self, label: str, defaults: Entries, table: Entries, default_type: str, envs: int
-    ) -> Iterator[tuple[Table, Agent]]:
-        """The swept values and the agent, for each point of one agent's table."""
-        kinds, _ = partition(defaults | table, ["type", "rule"])
-        _, table = partition(table, kinds)
+        self, label: str, defaults: Entries, own: Entries, env: Environment, copies: int
+    ) -> Iterator[tuple[Section, Agent]]:
+        """The swept values and the agent, for each point of one agent's section."""
+        kinds, _ = partition(defaults | own, ["type", "rule"])
+        _, own = partition(own, kinds)
         self.taken |= set(kinds)
         for kind in points(kinds):
-            cls = self.reader.subclass(kind.get("type"), AGENTS, Agent) or AGENTS[default_type]
+            cls = self.reader.subclass(kind.get("type"), AGENTS, Agent) or _default_type(env)
             rule_class = self.reader.subclass(kind.get("rule"), RULES, Rule)
             rule_given = {} if rule_class else field_values(cls.rule)
             rule_class = rule_class or type(cls.rule)
@@ -162,84 +226,84 @@ class _Expansion:
             defining = {"type", "rule", *rule_class.defining, *({"members"} & rule_given.keys())}
             inherited, _ = partition(defaults, hints.keys() - defining)
             self.taken |= set(inherited)
-            entries = inherited | table
-            self.size += envs * math.prod(len(entry.values) for entry in entries.values())
+            self.size += copies * count_points(inherited | own)
             require_size(self.size)
             named = {"type": cls, "rule": rule_class}
-            swept_kinds = {key: spelt(e, named[key]) for key, e in kind.items() if e.swept}
-            for point in points(entries):
+            swept_kinds = {key: shown_name(e, named[key]) for key, e in kind.items() if e.swept}
+            for point in points(inherited | own):
                 settings, swept = self.reader.settings(point, hints)
                 of_rule = {key: settings.pop(key) for key in rule_hints if key in settings}
                 with located(f"agents.{label}"):
                     rule = construct(rule_class, rule_given | of_rule)
                     yield swept_kinds | swept, construct(cls, settings | {"rule": rule})
 
-    def _agent_tables(self, layers: list[Any]) -> dict[str, Entries]:
-        tables: dict[str, Entries] = {}
-        for prefix, layer in layers:
-            with located(f"{prefix}agents"):
-                agents = require_table(layer.get("agents", {}))
-                labels = [
-                    match_name(label, tables, "agent") if prefix else label for label in agents
-                ]
-            later = entries_of(layer.get("defaults", {}), f"{prefix}defaults")
-            for earlier in tables.values():  # a [when] table's defaults win over these
-                earlier |= partition(later, earlier)[0]
-            for label, table in zip(labels, agents.values(), strict=True):
-                tables[label] = tables.get(label, {}) | entries_of(table, f"{prefix}agents.{label}")
-        return tables
-
-    def _special_cases(self, names: list[str]) -> dict[str, tuple[str, Table]]:
-        """Each [when] table and its prefix in messages, by its environment's name."""
+    def _checked_cases(self, names: list[str]) -> Section:
+        """The [when] sections, with each environment, key and agent in its proper spelling."""
         with located("when"):
-            cases = require_table(self.document.get("when", {}))
-            cases = {match_name(name, names, "environment"): case for name, case in cases.items()}
-        special = {}
+            cases = match_keys(require_section(self.document.get("when", {})), names, "environment")
         for name, case in cases.items():
-            with located(f'when."{name}"'):
-                special[name] = f'when."{name}".', match_keys(require_table(case), _PER_ENVIRONMENT)
-        return special
-
-    def _env_class(self, entry: Entry) -> tuple[type[Environment], Table]:
-        with located("env.name"):
-            cls, given = registry.lookup(self.reader.code(entry.values[0]))
-        if not is_ours(cls):
-            finite.forget_traces()
-        return cls, given
+            with located(f"when.{name}"):
+                cases[name] = case = match_keys(require_section(case), _PER_ENVIRONMENT)
+                agents = require_section(case.get("agents", {}))
+                case["agents"] = match_keys(agents, self.document["agents"], "agent")
+        return cases
 
     def _metrics(self) -> dict[str, Any]:
         metrics = {}
         with located("metrics"):
-            for name, value in require_table(self.document.get("metrics", {})).items():
+            for name, value in require_section(self.document.get("metrics", {})).items():
                 with located(name):
                     require(name.isidentifier(), "a metric's name is letters, digits and _")
                     metrics[name] = convert(self.reader.code(value), Callable[..., Any] | None)
         return metrics
 
 
-def _layered(layers: list[tuple[str, Table]], key: str) -> Entries:
-    entries: Entries = {}
-    for prefix, layer in layers:
-        entries |= entries_of(layer.get(key, {}), prefix + key)
-    return entries
+def _study(document: Section, kind: Kind, reader: Reader) -> Iterator[Configuration]:
+    """Every rule on every point of each of a study's problems."""
+    schedule = _study_schedule(document)
+    agents = {label: entries_of(s, f"agents.{label}") for label, s in document["agents"].items()}
+    problems = {name: entries_of(document.get(name, {}), name) for name in kind.problems}
+    require_size(
+        sum(map(count_points, agents.values())) * sum(map(count_points, problems.values()))
+    )
+    rules = [(label, *rule) for label in agents for rule in _rules(label, agents[label], reader)]
+    for name, cls in kind.problems.items():
+        for point, (label, rule_swept, rule) in itertools.product(points(problems[name]), rules):
+            settings, swept = reader.settings(point, field_hints(cls))
+            problem = construct(cls, settings)
+            with located(f"agents.{label} on [{name}]"):
+                runnable = problem.runnable(rule, schedule.length)
+            axes, parts = {"env": swept, "agent": rule_swept}, {"agent": rule, "env": problem}
+            yield Configuration(label, name, axes, parts, runnable, schedule)
 
 
-def _timing(layers: list[tuple[str, Table]]) -> tuple[Schedule, Evaluation]:
-    length: Table = {}
-    evaluating: Table = {}
-    times = None
-    for prefix, layer in layers:
-        length = {unit: layer[unit] for unit in UNITS if unit in layer} or length
-        times = layer.get("records", times)
-        with located(f"{prefix}evaluation"):
-            table = require_table(layer.get("evaluation", {}))
-            evaluating |= convert_table(table, field_hints(Evaluation))
-    evaluation = Evaluation(**evaluating)
-    schedule = make_schedule(length.get("steps"), length.get("episodes"), times, evaluation)
-    return schedule, evaluation
+def _study_schedule(document: Section) -> Schedule:
+    if "steps" in document:
+        return make_schedule(document["steps"], None, document.get("records"))
+    with located("variables"):
+        counts = np.unique(convert(document["variables"], _VariablesAxis)).tolist()
+    return make_schedule(counts[-1], None, counts)._replace(unit="variables")
 
 
-def _default_type(env: Environment) -> str:
+def _rules(label: str, entries: Entries, reader: Reader) -> Iterator[tuple[Section, Rule]]:
+    """The swept values and the rule, for each point of one section of a study."""
+    for point in points(entries):
+        naming, fields = partition(point, ["rule"])
+        cls = reader.subclass(naming.get("rule"), RULES, Rule) or QL
+        settings, swept = reader.settings(fields, {"rule": str} | field_hints(cls))
+        with located(f"agents.{label}"):
+            rule = construct(cls, settings)
+            check_shapes(rule)
+        yield {key: shown_name(e, cls) for key, e in naming.items() if e.swept} | swept, rule
+
+
+def _fixed(cls: type[Settings], entries: Entries, reader: Reader) -> Any:
+    for entry in entries.values():
+        require(not entry.swept, f"{entry.section}: {entry.key} cannot be swept")
+    return cls(**reader.settings(entries, field_hints(cls))[0])
+
+
+def _default_type(env: Environment) -> type[Agent]:
     if env.spaces.observations == "index":
-        return "tabular"
-    return "sac" if env.spaces.continuous else "dqn"
+        return AGENTS["tabular"]
+    return AGENTS["sac" if env.spaces.continuous else "dqn"]

@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,14 @@ from typing import Any
 import jinja2
 import xarray as xr
 
-from jaxrl_bias.analysis.cautions import banners
-from jaxrl_bias.analysis.compare import compare
-from jaxrl_bias.analysis.final import final_table
 from jaxrl_bias.core.errors import UserError
+from jaxrl_bias.report.cautions import banners
+from jaxrl_bias.report.comparison import compare
 from jaxrl_bias.report.figures.plates import agent_plates
+from jaxrl_bias.report.figures.studies import study_plates
 from jaxrl_bias.report.figures.style import Plate, styled
-from jaxrl_bias.results import files, store
+from jaxrl_bias.report.final import final_table
+from jaxrl_bias.results import store
 
 # Without a date, the same results give the same files.
 _FORMATS = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
@@ -26,8 +26,9 @@ _FORMATS = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 def write_report(dataset: xr.Dataset, folder: Path) -> Path:
     """Write report.html and figures/ into `folder`, and return the page's path."""
     has_agents = dataset.attrs["kind"] == "agents"
+    plates = agent_plates if has_agents else study_plates
     with styled():
-        figures = [_save(plate, folder / files.FIGURES) for plate in _plates(dataset)]
+        figures = [_save(plate, folder / store.FIGURES) for plate in plates(dataset)]
     page = _template().render(
         about=dataset.attrs,
         versions=json.loads(dataset.attrs["versions"]),
@@ -36,16 +37,8 @@ def write_report(dataset: xr.Dataset, folder: Path) -> Path:
         figures=figures,
         comparison=_comparison(dataset) if has_agents else None,
     )
-    store.write_atomically(folder / files.REPORT, page.encode())
-    return folder / files.REPORT
-
-
-def _plates(dataset: xr.Dataset) -> Iterable[Plate]:
-    if dataset.attrs["kind"] == "agents":
-        return agent_plates(dataset)
-    from jaxrl_bias.report.figures.studies import study_plates
-
-    return study_plates(dataset)
+    store.write_atomically(folder / store.REPORT, page.encode())
+    return folder / store.REPORT
 
 
 def _save(plate: Plate, folder: Path) -> dict[str, str]:

@@ -1,14 +1,15 @@
 """Results as an xarray dataset, and back. docs/results.md describes the format."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jaxrl_bias.core.errors import match_name, require
+from jaxrl_bias.core.errors import require
 from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results.moments import Moments
 from jaxrl_bias.results.result import Label, Result
@@ -24,6 +25,7 @@ RESERVED = frozenset({
     "member", "settings", "fingerprint", "finished_seeds", "restarts", "recorded", *TRUTHS,
     *TABLE_AXES,
 })  # fmt: skip
+_STUDY_NAMES = {"variables", "split", "snr", "shown_snr", "split_mse", "best_split"}
 
 
 def time_axis(dataset: xr.Dataset) -> str:
@@ -44,6 +46,13 @@ def swept_owners(dataset: xr.Dataset) -> dict[str, str]:
     return json.loads(dataset.attrs["swept"])
 
 
+def has_values(dataset: xr.Dataset, metric: str) -> np.ndarray:
+    """[config]: whether any run has a value of the metric at any record."""
+    if f"{metric}_count" not in dataset:
+        return np.zeros(dataset.sizes["config"], bool)
+    return dataset[f"{metric}_count"].values.reshape(dataset.sizes["config"], -1).sum(1) > 0
+
+
 def swept_names(dataset: xr.Dataset, owner: str | None = None) -> list[str]:
     return [name for name, of in swept_owners(dataset).items() if owner in (None, of)]
 
@@ -60,17 +69,24 @@ def statistics_of_curves(name: str, curves: xr.DataArray | xr.Variable) -> dict[
     return _statistics(name, (str(curves.dims[2]),), moments)
 
 
-def select_configuration(dataset: xr.Dataset, which: Mapping[str, Any]) -> int:
-    """The one configuration with these values of `agent`, `env` and swept settings."""
-    names = ["agent", "env", *swept_names(dataset)]
-    matches = np.ones(dataset.sizes["config"], bool)
-    for key, value in which.items():
-        matches &= dataset[match_name(key, names, "setting")].values == _coordinate([value])[0]
-    require(
-        matches.sum() == 1,
-        f"{matches.sum()} configurations match {dict(which)}; pick one by {', '.join(names)}",
-    )
-    return int(matches.argmax())
+def column_names(
+    axes: Iterable[tuple[str, str]], metrics: set[str], kind: str
+) -> dict[tuple[str, str], str]:
+    """Each (owner, setting) goes by the setting's name, or by `owner.setting` if that is taken."""
+    taken = RESERVED | {f"{name}_{part}" for name in (*metrics, TABLE) for part in STATISTICS}
+    clashes = ", ".join(metrics & (taken | {TABLE}))
+    require(not clashes, f"metrics: the name {clashes} is taken")
+    taken |= metrics | (set() if kind == "agents" else _STUDY_NAMES)
+    axes = dict.fromkeys(axes)
+    uses = Counter(name for _, name in axes)
+    return {
+        (owner, name): f"{owner}.{name}" if name in taken or uses[name] > 1 else name
+        for owner, name in axes
+    }
+
+
+def seeds_with_room(megabytes: float, values_per_seed: int) -> int:
+    return int(megabytes * 1e6 // (4 * values_per_seed))
 
 
 def to_dataset(
@@ -92,8 +108,8 @@ def to_dataset(
             for stacked, result, column in zip(curves, results, columns, strict=True):
                 stacked[:, column] = result.curves.get(name, np.nan)
             variables[name] = ("config", "seed", unit), curves
-    if any(result.table for result in results):
-        variables |= _statistics(TABLE, TABLE_AXES, [result.table for result in results])
+    if any(result.q_values for result in results):
+        variables |= _statistics(TABLE, TABLE_AXES, [result.q_values for result in results])
     for name, own_axes in TRUTHS.items():
         truths = [result.truth.get(name) for result in results]
         if any(truth is not None for truth in truths):
@@ -149,7 +165,7 @@ def to_results(dataset: xr.Dataset) -> list[Result]:
                 result.moments[name] = moments
                 if name in arrays:
                     result.curves[name] = arrays[name][i][:, recorded]
-        result.table = _own_moments(arrays, TABLE, i)
+        result.q_values = _own_moments(arrays, TABLE, i)
         truths = {name: arrays[name][i] for name in TRUTHS if name in arrays}
         result.truth = {name: x for name, x in truths.items() if not np.isnan(x).all()}
         result.finished = Seeds.stored(arrays["finished_seeds"][i])

@@ -1,13 +1,14 @@
-"""What configurations, settings and metrics are called in figures and tables."""
+"""What configurations, settings and metrics are called, and how users pick them."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jaxrl_bias.core.errors import match_name
+from jaxrl_bias.core.errors import match_name, require
 from jaxrl_bias.results.dataset import swept_names
 
 _METRIC_TITLES = {
@@ -17,6 +18,9 @@ _METRIC_TITLES = {
     "rmse": "RMSE",
     "return_rmse": "RMSE against returns",
     "legacy_rmse": "Legacy RMSE",
+    "mse": "MSE",
+    "variance": "Variance over actions",
+    "action_error": "Distance to the best action",
     "q": "Q(s, a)",
     "target_rmse": "Target RMSE",
     "diverged": "Share diverged",
@@ -31,6 +35,11 @@ def config_labels(dataset: xr.Dataset, without: Collection[str] = ()) -> list[st
 def panel_labels(dataset: xr.Dataset, without: Collection[str] = ()) -> list[str]:
     """Each configuration's environment and its swept settings, as in "chain mean=-0.2"."""
     return _labels(dataset, "env", without)
+
+
+def full_labels(dataset: xr.Dataset) -> list[str]:
+    """As in "EBQL members=10 on chain mean=-0.2"."""
+    return list(map("{} on {}".format, config_labels(dataset), panel_labels(dataset)))
 
 
 def setting_texts(dataset: xr.Dataset, setting: str) -> list[str]:
@@ -61,6 +70,22 @@ def match_setting(name: str, settings: Sequence[str]) -> str:
     """A setting by its name in the dataset, or by its title if no other has that."""
     titled = [setting for setting in settings if setting_title(setting) == name]
     return titled[0] if len(titled) == 1 else match_name(name, settings, "swept setting")
+
+
+def matching(dataset: xr.Dataset, which: Mapping[str, Any], exact: bool = False) -> list[int]:
+    """The configurations with these values of `agent`, `env` and swept settings, or one of a list.
+
+    Those that do not have a setting match too, unless `exact`.
+    """
+    kept = np.ones(dataset.sizes["config"], bool)
+    for key, wanted in which.items():
+        setting = match_setting(key, ["agent", "env", *swept_names(dataset)])
+        texts, known = setting_texts(dataset, setting), swept_values(dataset, setting)
+        is_several = isinstance(wanted, list | tuple) and value_text(wanted) not in known
+        values = map(value_text, wanted if is_several else [wanted])
+        kept &= np.isin(texts, [""] * (not exact) + [match_name(v, known, setting) for v in values])
+    require(kept.any(), f"no configuration matches {dict(which)}")
+    return np.flatnonzero(kept).tolist()
 
 
 def metric_title(metric: str) -> str:

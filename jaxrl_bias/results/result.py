@@ -27,16 +27,16 @@ class Result:
     kept: Seeds  # the seeds whose own curves are kept
     moments: dict[str, Moments] = field(default_factory=dict)  # [records, ...], over all seeds
     curves: dict[str, np.ndarray] = field(default_factory=dict)  # [kept, records], scalar metrics
-    table: Moments | None = None  # the last acting values [states, actions] of a small MDP
+    q_values: Moments | None = None  # the last acting values [states, actions] of a small MDP
     truth: dict[str, np.ndarray] = field(default_factory=dict)  # as `dataset.TRUTHS` names
     finished: Seeds = field(default_factory=Seeds)
     restarts: int = 0  # runs whose episode was cut short by resuming without their simulator
 
-    def add_moments(self, moments: dict[str, Moments], table: Moments | None) -> None:
+    def add_moments(self, moments: dict[str, Moments], q_values: Moments | None) -> None:
         for name, more in moments.items():
             self.moments[name] = self.moments[name].merge(more) if name in self.moments else more
-        if table is not None:
-            self.table = table if self.table is None else self.table.merge(table)
+        if q_values is not None:
+            self.q_values = q_values if self.q_values is None else self.q_values.merge(q_values)
 
     def add_curves(self, seeds: np.ndarray, curves: dict[str, np.ndarray]) -> None:
         """Keep those of the rows [seeds, records] that belong to kept seeds."""
@@ -48,7 +48,7 @@ class Result:
 
     def absorb(self, other: "Result") -> None:
         """Add the seeds of another result of the same configuration."""
-        self.add_moments(other.moments, other.table)
+        self.add_moments(other.moments, other.q_values)
         own = other.kept & other.finished
         _, rows = other.kept.locate(own.array())
         self.add_curves(own.array(), {name: curve[rows] for name, curve in other.curves.items()})

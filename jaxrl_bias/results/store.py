@@ -1,7 +1,9 @@
 """A results folder on disk: atomic writes, one writer at a time, and nothing ever destroyed."""
 
 import itertools
+import logging
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,9 +13,20 @@ import xarray as xr
 
 from jaxrl_bias.core.errors import UserError, require
 from jaxrl_bias.results.dataset import FORMAT_VERSION
-from jaxrl_bias.results.files import EXPERIMENT, OWNED, REPLACED, RESULTS, SUMMARY
 from jaxrl_bias.results.migration import from_format_1
 from jaxrl_bias.results.summary import summary_csv
+
+log = logging.getLogger("jaxrl_bias")
+
+RESULTS = "results.nc"
+SUMMARY = "summary.csv"
+EXPERIMENT = "experiment.toml"
+REPORT = "report.html"
+FIGURES = "figures"
+PARAMETERS = "parameters"
+CHECKPOINT = "checkpoint"
+REPLACED = "replaced"
+OWNED = (RESULTS, SUMMARY, EXPERIMENT, REPORT, FIGURES, PARAMETERS, CHECKPOINT)
 
 
 def results_file(path: str | os.PathLike[str]) -> Path:
@@ -67,14 +80,21 @@ def occupied(folder: Path) -> bool:
     return any((folder / name).exists() for name in OWNED)
 
 
-def set_aside(folder: Path) -> Path:
-    """Move all that a run would replace into a new `replaced/<n>`, and return that."""
+def make_way(folder: Path, overwrite: bool) -> Path | None:
+    """Clear what a run would replace. Returns where it was moved to, if anywhere."""
+    if overwrite and (folder / RESULTS).exists():
+        for path in (folder / name for name in OWNED if name != EXPERIMENT):
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        return None
+    if not occupied(folder):
+        return None
     places = (folder / REPLACED / str(number) for number in itertools.count(1))
     place = next(place for place in places if not place.exists())
     place.mkdir(parents=True)
     for name in OWNED:
         if (folder / name).exists():
             (folder / name).rename(place / name)
+    log.warning("Earlier results were moved to %s", place)
     return place
 
 

@@ -1,1 +1,1 @@
-"""Studies with no agent loop: pure functions of a problem, a rule and one seed's key."""
+"""Studies of a rule with no agent around it. The engine runs them as it does any task."""

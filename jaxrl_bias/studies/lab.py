@@ -1,6 +1,6 @@
 """The estimator lab: one backup of a rule on noisy values whose true maximum is zero."""
 
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,10 @@ from jax import Array
 from msgspec import Meta
 
 from jaxrl_bias import estimators
-from jaxrl_bias.core.settings import Count, NonNegative, Settings
+from jaxrl_bias.core.settings import Count, NonNegative, Scalar, Settings
 from jaxrl_bias.rules import Rule
+from jaxrl_bias.training.runnable import Footprint, Metrics, Runnable
 
-METRICS = ("bias", "mse")
 SNRS = np.geomspace(0.1, 100, 121)
 
 
@@ -23,8 +23,8 @@ class Values(Settings):
         """[variables, members, atoms]. Fewer variables are the first rows of more."""
         raise NotImplementedError
 
-    def check_rule(self, rule: Rule) -> None:
-        """Raise `UserError` if there are no values for this rule."""
+    def runnable(self, rule: Rule, length: int) -> Runnable:
+        return Trial(source=self, rule=rule, variables=length)
 
 
 class Gaussians(Values):
@@ -40,8 +40,9 @@ class Gaussians(Values):
         means = jnp.where(jnp.arange(variables) == 0, 0.0, -self.gap)[:, None, None]
         return means + spread * jax.random.normal(key, (variables, rule.members, rule.atoms))
 
-    def check_rule(self, rule: Rule) -> None:
-        estimators.part_size(rule, self.samples)
+    def runnable(self, rule: Rule, length: int) -> Runnable:
+        estimators.part_size(rule, self.samples)  # refuses a rule that cannot divide the samples
+        return super().runnable(rule, length)
 
 
 class Noise(Values):
@@ -54,19 +55,36 @@ class Noise(Values):
         return self.size * jax.random.uniform(key, shape, minval=-1, maxval=1)
 
 
-def trial(source: Values, rule: Rule, key: Array, variables: tuple[int, ...]) -> dict[str, Array]:
-    """The error and its square, for each of an increasing list of numbers of variables."""
-    values_key, rule_key = jax.random.split(key)
-    values = source.draw(rule, variables[-1], values_key)
-    legal = jnp.arange(variables[-1]) < jnp.array(variables)[:, None]
-    error = jax.vmap(estimators.largest, (None, None, 0, None))(rule, values, legal, rule_key)
-    return {"bias": error, "mse": jnp.square(error)}
+class Drawn(NamedTuple):
+    values: Array  # [variables, members, atoms]
+    key: Array  # the rule's
+    offered: Array  # how many of the variables the rule may choose among
 
 
-def footprint(rule: Rule, variables: tuple[int, ...]) -> int:
-    """About how many numbers one trial holds. A rule may compare all pairs of its atoms."""
-    parts = rule.members * rule.atoms
-    return len(variables) * parts * (variables[-1] + min(parts, 256))
+class Trial(Runnable):
+    """Nothing is trained: to advance is to offer the rule more of the variables."""
+
+    source: Values
+    rule: Rule
+    variables: int  # the most
+
+    def start(self, key: Array) -> Drawn:
+        values_key, rule_key = jax.random.split(key)
+        values = self.source.draw(self.rule, self.variables, values_key)
+        return Drawn(values, rule_key, jnp.int32(0))
+
+    def advance(self, state: Drawn, amount: Scalar) -> Drawn:
+        return state._replace(offered=state.offered + amount)
+
+    def measure(self, state: Drawn, recorded: Scalar, evaluated: Scalar) -> tuple[Drawn, Metrics]:
+        legal = jnp.arange(self.variables) < state.offered
+        error = estimators.largest(self.rule, state.values, legal, state.key)
+        return state, {"bias": error, "mse": jnp.square(error)}
+
+    def footprint(self, state: Drawn) -> Footprint:
+        parts = self.rule.members * self.rule.atoms  # a rule may compare all pairs of them
+        numbers = parts * (4 * self.variables + min(parts, 256))
+        return Footprint(4 * numbers, (1, 2**14), "variables, members, atoms")
 
 
 class Splits(Settings):
@@ -77,14 +95,19 @@ class Splits(Settings):
         tuple[Annotated[float, Meta(ge=0, le=1e6)], ...], Meta(min_length=1, max_length=8)
     ] = (1.0, 2.0, 4.0, 8.0)
 
-    def mse(self) -> Array:
-        """[snrs, splits], for the splits from 1 to `samples` − 1."""
+    def variables(self) -> dict[str, Any]:
+        """For the dataset: the MSE of every split at `snrs`, and the best one at each of `SNRS`."""
+        splits = np.arange(1, self.samples)
         means = self._means(np.array(self.snrs))[:, None]
-        return estimators.exact_mse(means, 1.0, self.samples, np.arange(1, self.samples))
-
-    def best(self) -> Array:
-        """The best split at each of `SNRS`."""
-        return estimators.optimal_split(self._means(SNRS), 1.0, self.samples)
+        mse = estimators.exact_mse(means, 1.0, self.samples, splits)
+        best = estimators.optimal_split(self._means(SNRS), 1.0, self.samples)
+        return {
+            "split": ("split", splits),
+            "shown_snr": ("shown_snr", list(self.snrs)),
+            "snr": ("snr", SNRS),
+            "split_mse": (("shown_snr", "split"), np.asarray(mse)),
+            "best_split": ("snr", np.asarray(best)),
+        }
 
     def _means(self, snrs: np.ndarray) -> np.ndarray:
         return np.outer(snrs / self.samples**0.5, [1, 0])

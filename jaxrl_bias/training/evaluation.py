@@ -9,19 +9,38 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_bias.agents.base import DeepAgent
+from jaxrl_bias.agents.base import Agent
 from jaxrl_bias.core.control import batch_max
+from jaxrl_bias.core.settings import Count, Settings, Whole
 from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.training.correlation import member_correlation
 from jaxrl_bias.training.rollouts import Pairs, Player
-from jaxrl_bias.training.task import Evaluation
 
 _ROUND = 16  # continuations that are played side by side
 _PRECISION = 0.1  # the relative standard error of a squared error at which they stop
+_MOST_TIME_LIMITS = 16  # that a rollout scores; each may have a tail to play
+
+
+class Evaluation(Settings):
+    """Separate rollouts that score a deep agent where no exact Q* is known."""
+
+    episodes: Whole = 2  # greedy ones, and rollouts for the bias; 0 turns evaluation off
+    every: Count | None = None  # in records; by default, what makes about 20 evaluations
+    max_steps: Count = 27_000  # ends an episode that the time limit has not
+    pairs: Count = 1_000  # that each rollout scores
+    continuations: Whole = 1_024  # the most second returns that are played for `rmse`
+
+    def limit(self, env: Environment) -> int:
+        return min(env.time_limit, self.max_steps)
+
+    def rollout(self, env: Environment) -> tuple[int, int]:
+        """The steps that a rollout scores, and the most parts that time limits can cut it into."""
+        steps = min(self.pairs, _MOST_TIME_LIMITS * self.limit(env))
+        return steps, -(-steps // self.limit(env))
 
 
 def evaluate(
-    agent: DeepAgent, state: Any, env: Environment, evaluation: Evaluation, key: Array
+    agent: Agent, state: Any, env: Environment, evaluation: Evaluation, key: Array
 ) -> dict[str, Array]:
     """Greedy episodes give the return, and rollouts of the critic's own policy all the rest."""
     player, limit = Player(agent, state, env), evaluation.limit(env)

@@ -1,19 +1,22 @@
 """The one training loop, for every agent and environment. It is written for a single run."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_bias.agents.base import Agent, DeepAgent, Transition
+from jaxrl_bias.agents.base import Agent, Transition
 from jaxrl_bias.core.control import batch_max, select, strongly_typed
 from jaxrl_bias.core.randomness import branch
 from jaxrl_bias.core.settings import Scalar
-from jaxrl_bias.envs.finite import Solved
 from jaxrl_bias.training.calibration import Calibration
-from jaxrl_bias.training.tally import Mean, Openings
-from jaxrl_bias.training.task import Task
+from jaxrl_bias.training.tally import FirstActions, Mean
+
+if TYPE_CHECKING:
+    from jaxrl_bias.training.task import Task
 
 # Independent streams of a seed's randomness. Each is indexed by the run's own step count.
 INITIALISING, TRAINING, MEASURING, RESTARTING = range(4)
@@ -36,7 +39,7 @@ class Run(NamedTuple):
     episodes: Array
     diverged: Array
     returns: Mean
-    openings: Openings | None
+    first_actions: FirstActions | None
     held: dict[str, Array]  # the last record's `episode_metrics`
     diagnostics: dict[str, Mean]
     calibration: Calibration | None
@@ -51,7 +54,7 @@ class Run(NamedTuple):
         """
         fresh = {
             "return": self.returns.value(),
-            **(self.openings.shares() if self.openings else {}),
+            **(self.first_actions.shares() if self.first_actions else {}),
         }
         return {n: jnp.where(jnp.isnan(x), self.held.get(n, x), x) for n, x in fresh.items()}
 
@@ -63,7 +66,7 @@ def start(task: Task, key: Array) -> Run:
     state = strongly_typed(agent.init(env, agent_key))
     zero = jnp.int32(0)
     diagnostics = {}
-    if isinstance(agent, DeepAgent):
+    if agent.learns_in_updates:
         _, diagnostics = jax.eval_shape(agent.learn, state, env, zero, zero, agent_key)
     run = Run(
         agent=state,
@@ -73,7 +76,7 @@ def start(task: Task, key: Array) -> Run:
         episodes=zero,
         diverged=jnp.bool(False),
         returns=Mean.empty(),
-        openings=Openings.empty(len(env.shown_starts)) if isinstance(env, Solved) else None,
+        first_actions=task.first_actions(),
         held={},
         diagnostics={name: Mean.empty(value.shape) for name, value in diagnostics.items()},
         calibration=Calibration.start(agent.rule) if agent.rule.overrides("observe") else None,
@@ -91,7 +94,7 @@ def advance(task: Task, run: Run, amount: Scalar) -> Run:
             lambda run: _step(task, run, run.steps, key, run.episodes < stop),
             run,
         )
-    if task.agent.learns_in_episodes:
+    if not task.agent.learns_in_updates:
         return jax.lax.fori_loop(0, amount, lambda _, run: _step(task, run, run.steps, key), run)
     # One clock for the batch keeps warm-up, update periods and replay positions unbatched.
     now = batch_max(run.steps)
@@ -102,7 +105,6 @@ def reopen(task: Task, run: Run) -> Run:
     """Go on with a restored run whose simulator is lost, from a new episode."""
     if task.env.is_pure:
         return run
-    assert isinstance(task.agent, DeepAgent)
     return run._replace(
         agent=task.agent.interrupt(run.agent, task.env, batch_max(run.steps)),
         episode=_first_episode(task, jax.random.fold_in(run.stream(RESTARTING), run.steps)),
@@ -131,7 +133,7 @@ def _step(task: Task, run: Run, step: Array, stream: Array, active: Array | bool
 
     decision = agent.act(run.agent, env, episode.observation, step, act_key)
     pending = env.send(episode.env, decision.action, env_key)
-    if isinstance(agent, DeepAgent):
+    if agent.learns_in_updates:
         pending, run, step = _learn_meanwhile(agent, task, run, pending, step, learn_key)
     env_state, outcome = env.receive(pending)
 
@@ -150,8 +152,6 @@ def _step(task: Task, run: Run, step: Array, stream: Array, active: Array | bool
         value = agent.value(run.agent, env, episode.observation, decision.action)
         seen = run.calibration.add(value, decision.bonus, transition, env.discount)
         run = run._replace(calibration=select(active, seen.adapt(step + 1), run.calibration))
-    if run.openings:
-        run = run._replace(openings=_count_opening(task, run.openings, transition))
 
     score = episode.score + outcome.score
     following = Episode(
@@ -165,11 +165,12 @@ def _step(task: Task, run: Run, step: Array, stream: Array, active: Array | bool
         steps=run.steps + jnp.int32(active),
         episodes=run.episodes + over,
         returns=run.returns.add(score, over),
+        first_actions=task.count_first_action(run.first_actions, transition),
     )
 
 
 def _learn_meanwhile(
-    agent: DeepAgent, task: Task, run: Run, pending: Any, step: Array, key: Array
+    agent: Agent, task: Task, run: Run, pending: Any, step: Array, key: Array
 ) -> tuple[Any, Run, Array]:
     """Make this step's updates. `pending` and `step` come back unchanged, but only after them.
 
@@ -193,11 +194,3 @@ def _learn_meanwhile(
     zero = done - count
     run = run._replace(agent=state, diagnostics=diagnostics)
     return pending + zero if on_host else pending, run, step + zero
-
-
-def _count_opening(task: Task, openings: Openings, transition: Transition) -> Openings:
-    assert isinstance(task.env, Solved)
-    state = transition.observation
-    index = sum(jnp.int32(state >= start) for start in task.env.shown_starts[1:])
-    opening = 2 * index + task.env.truth.optimal[state, transition.action]
-    return openings.add(opening, transition.age == 0, transition.over)

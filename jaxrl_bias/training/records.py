@@ -1,26 +1,23 @@
 """A record: every metric of a run at one time."""
 
+from __future__ import annotations
+
 import functools
-from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxrl_bias.agents.base import DeepAgent
 from jaxrl_bias.core.control import only_if, select
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.settings import Scalar
-from jaxrl_bias.envs.finite import Solved
-from jaxrl_bias.training.evaluation import evaluate
-from jaxrl_bias.training.exact import acting_values, exact_metrics
 from jaxrl_bias.training.loop import MEASURING, Run, current_agent
-from jaxrl_bias.training.regret import is_costly, regret
-from jaxrl_bias.training.task import Task
+from jaxrl_bias.training.runnable import Metrics, in_order
 
-Metrics = dict[str, Array]  # scalars, or vectors named `<metric>_by_<axis>`
+if TYPE_CHECKING:
+    from jaxrl_bias.training.task import Task
 
 
 @jax.jit
@@ -28,28 +25,21 @@ def record(task: Task, run: Run, recorded: Scalar, evaluated: Scalar) -> tuple[R
     """Measure a run. Unless `recorded`, its totals run on into the next record."""
     metrics = _measure(task, run, evaluated)
     overflowed = functools.reduce(jnp.logical_or, (jnp.isinf(x).any() for x in metrics.values()))
-    diverged = run.diverged | overflowed | ~task.agent.is_finite(run.agent)
-    if isinstance(task.env, Solved):  # a traced task that has no Q* could not raise an error
-        diverged |= jnp.isnan(task.env.truth.v[0])
+    diverged = run.diverged | overflowed | task.has_diverged(run)
     if task.metrics:
         taken = [*metrics, "diverged"]
         metrics |= only_if(recorded, lambda: _users_metrics(task, run, taken), jnp.nan)
     metrics = _missing_if(diverged, metrics | {"diverged": diverged.astype(jnp.float32)})
 
-    totals = run.returns, run.diagnostics, run.openings and run.openings.finished
+    totals = run.returns, run.diagnostics, run.first_actions and run.first_actions.finished
     returns, diagnostics, finished = jax.tree.map(lambda x: jnp.where(recorded, 0, x), totals)
     return run._replace(
         diverged=select(recorded, diverged, run.diverged),
         returns=returns,
         held=select(recorded, run.episode_metrics(), run.held),
         diagnostics=diagnostics,
-        openings=run.openings and run.openings._replace(finished=finished),
+        first_actions=run.first_actions and run.first_actions._replace(finished=finished),
     ), metrics
-
-
-def in_order(metrics: Mapping[str, Any]) -> list[str]:
-    """The names in the order of a packed record: the scalars first."""
-    return sorted(metrics, key=lambda name: (metrics[name].ndim, name))
 
 
 def _missing_if(diverged: Array, metrics: Metrics) -> Metrics:
@@ -61,18 +51,9 @@ def _missing_if(diverged: Array, metrics: Metrics) -> Metrics:
 
 
 def _measure(task: Task, run: Run, evaluated: Scalar) -> Metrics:
-    agent, env = current_agent(task, run), task.env
+    agent = current_agent(task, run)
     key = jax.random.fold_in(run.stream(MEASURING), run.steps)
-    metrics = run.episode_metrics()
-    if isinstance(env, Solved):
-        table = agent.table(run.agent, env)
-        metrics |= exact_metrics(agent.rule, table, env, key)
-        lost = functools.partial(regret, acting_values(agent.rule, table), env)
-        metrics["regret"] = only_if(evaluated, lost, jnp.nan) if is_costly(env) else lost()
-    elif isinstance(agent, DeepAgent) and task.evaluation.episodes:
-        metrics |= only_if(
-            evaluated, lambda: evaluate(agent, run.agent, env, task.evaluation, key), jnp.nan
-        )
+    metrics = run.episode_metrics() | task.errors(agent, run.agent, evaluated, key)
     metrics |= {name: mean.value() for name, mean in run.diagnostics.items()}
     adapted = {f"adapted_{name}": getattr(agent.rule, name) for name in agent.rule.adapts}
     return metrics | jax.tree.map(jnp.float32, adapted)

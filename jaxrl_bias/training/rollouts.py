@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_bias.agents.base import Decision, DeepAgent
+from jaxrl_bias.agents.base import Agent, Decision
 from jaxrl_bias.core.control import accumulate_back, batch_max, select, strongly_typed
 from jaxrl_bias.core.randomness import branch
 from jaxrl_bias.envs.base import Environment, Outcome
@@ -31,7 +31,7 @@ class Pairs(NamedTuple):
 
 
 class Player(NamedTuple):
-    agent: DeepAgent
+    agent: Agent
     state: Any
     env: Environment
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jaxrl_bias.core.errors import located, require
 from jaxrl_bias.core.settings import Count
 from jaxrl_bias.core.validation import convert
-from jaxrl_bias.training.task import Evaluation, Unit
+
+Unit = Literal["step", "episode", "variables"]  # the last is the estimator lab's
 
 DEFAULT_RECORDS = 100
 DEFAULT_EVALUATIONS = 20
@@ -20,17 +21,27 @@ class Schedule(NamedTuple):
     times: tuple[int, ...]  # of the records
     evaluated: tuple[bool, ...]  # for each record
 
+    @property
+    def work(self) -> int:
+        """What one run counts for in a sweep's progress, in `work_unit`s."""
+        return 1 if self.unit == "variables" else self.length
+
+    @property
+    def work_unit(self) -> str:
+        return "trial" if self.unit == "variables" else self.unit
+
 
 def make_schedule(
-    steps: Any, episodes: Any, records: int | Sequence[int] | None, evaluation: Evaluation
+    steps: Any, episodes: Any, records: int | Sequence[int] | None, every: int | None = None
 ) -> Schedule:
+    """`every` is the number of records from one evaluation to the next."""
     require((steps is None) != (episodes is None), "give exactly one of steps and episodes")
     unit: Unit = "episode" if steps is None else "step"
     with located(f"{unit}s"):
         length = convert(episodes if steps is None else steps, Count)
     with located("records"):
         times = _record_times(convert(records, Count | list[Count] | None), length)
-    every = evaluation.every or -(-len(times) // DEFAULT_EVALUATIONS)
+    every = every or -(-len(times) // DEFAULT_EVALUATIONS)
     # Counted from the end, so that the last record is always evaluated.
     evaluated = tuple(left % every == 0 for left in reversed(range(len(times))))
     return Schedule(unit, length, times, evaluated)

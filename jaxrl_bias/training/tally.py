@@ -30,23 +30,23 @@ class Mean(NamedTuple):
         return self.total / self.terms
 
 
-class Openings(NamedTuple):
-    """First actions in a finite MDP, by start state if there are few and else all together."""
+class FirstActions(NamedTuple):
+    """Counts of episodes' first actions, by start state if there are few and else all together."""
 
     current: Array  # of the episode under way: twice its start's index, plus one if optimal
-    finished: Array  # [2 * starts]: how many finished episodes opened in each way
+    finished: Array  # [2 * starts]: how many finished episodes began in each way
 
     @classmethod
-    def empty(cls, starts: int) -> "Openings":
+    def empty(cls, starts: int) -> "FirstActions":
         return cls(jnp.int32(0), jnp.zeros(2 * max(starts, 1), jnp.int32))
 
-    def add(self, opening: Array, is_first: Array, is_last: Array) -> "Openings":
-        current = jnp.where(is_first, opening, self.current)
+    def add(self, kind: Array, is_first: Array, is_last: Array) -> "FirstActions":
+        current = jnp.where(is_first, kind, self.current)
         ended = jnp.where(is_last, current, -1)
-        return Openings(current, self.finished + (jnp.arange(len(self.finished)) == ended))
+        return FirstActions(current, self.finished + (jnp.arange(len(self.finished)) == ended))
 
     def shares(self) -> dict[str, Array]:
-        """The share of optimal openings, and that of each start if there are several."""
+        """The share of optimal first actions, and that of each start if there are several."""
         counts = self.finished.reshape(-1, 2)
         by_start = {"optimal_action_by_start": counts[:, 1] / counts.sum(1)}
         return {

@@ -13,11 +13,11 @@ from jaxrl_bias.core.control import in_float32, strongly_typed
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.validation import validated
 from jaxrl_bias.envs.base import Environment
-from jaxrl_bias.training import loop
+from jaxrl_bias.training.evaluation import Evaluation
 from jaxrl_bias.training.loop import Run
-from jaxrl_bias.training.records import Metrics, record
+from jaxrl_bias.training.runnable import Metrics
 from jaxrl_bias.training.schedule import make_schedule
-from jaxrl_bias.training.task import Evaluation, Metric, Task, make_task
+from jaxrl_bias.training.task import Metric, Task, make_task
 
 
 @in_float32()
@@ -44,21 +44,21 @@ def train(
     require(not isinstance(key, int), "key: expected one such as jax.random.key(0)")
     require(env.is_pure, "envpool's simulators are not pure functions: train on them with jb.run")
     evaluation = validated(evaluation or Evaluation())
-    schedule = make_schedule(steps, episodes, records, evaluation)
+    schedule = make_schedule(steps, episodes, records, evaluation.every)
     agent, env = validated(agent), validated(env).prepare()
     require(
         state is None or agent.lasting(schedule.length) is agent,
         "to go on from a state, set anneal_steps: left unset, it is the length of one call",
     )
-    task = make_task(agent, env, schedule.unit, schedule.length, evaluation, metrics or {})
+    task = make_task(agent, env, schedule, evaluation, metrics or {})
     count = len(schedule.times)
     ends = sorted({*schedule.times, schedule.length})
-    legs = (
+    segments = (
         np.diff(ends, prepend=0).astype(np.int32),
         np.arange(len(ends)) < count,
         np.array([*schedule.evaluated, False][: len(ends)]),
     )
-    state, curves = _train(strongly_typed(task), key, state, legs)
+    state, curves = _train(strongly_typed(task), key, state, segments)
     return state, {name: curve[:count] for name, curve in curves.items()}
 
 
@@ -89,11 +89,9 @@ def _act(agent: Agent, env: Environment, parameters: Any, observation: Array, ke
 
 
 @jax.jit
-def _train(task: Task, key: Array, run: Run | None, legs: Any) -> tuple[Run, Metrics]:
-    run = loop.start(task, key) if run is None else run
+def _train(task: Task, key: Array, run: Run | None, segments: Any) -> tuple[Run, Metrics]:
+    def to_next_record(run: Run, segment: Any) -> tuple[Run, Metrics]:
+        amount, recorded, evaluated = segment
+        return task.measure(task.advance(run, amount), recorded, evaluated)
 
-    def leg(run: Run, orders: Any) -> tuple[Run, Metrics]:
-        amount, recorded, evaluated = orders
-        return record(task, loop.advance(task, run, amount), recorded, evaluated)
-
-    return jax.lax.scan(leg, run, legs)
+    return jax.lax.scan(to_next_record, task.start(key) if run is None else run, segments)

@@ -3,9 +3,10 @@
 import numpy as np
 import xarray as xr
 
-from jaxrl_bias.analysis.cautions import figure_cautions
-from jaxrl_bias.analysis.final import Estimate, estimate
+from jaxrl_bias.analysis.final import estimate
+from jaxrl_bias.analysis.intervals import Estimate
 from jaxrl_bias.analysis.sizes import SIGNED, size_name
+from jaxrl_bias.report.cautions import figure_cautions
 from jaxrl_bias.report.figures.panels import Panel, Series
 from jaxrl_bias.report.figures.selection import Selection
 from jaxrl_bias.results.dataset import time_axis
@@ -20,13 +21,13 @@ def curve_panels(dataset: xr.Dataset, metric: str, selection: Selection) -> dict
     unit = time_axis(dataset)
     times, estimates = dataset[unit].values, estimate(dataset, metric)
     by_start = metric.endswith("_by_start")
-    if estimates.mean.ndim == 2:
+    if estimates.value.ndim == 2:
         estimates = estimates.at((..., None))
     elif not by_start:  # a band for every member would hide them all
-        estimates = estimates._replace(margin=np.full_like(estimates.margin, np.nan))
+        estimates = estimates._replace(error=np.full_like(estimates.error, np.nan))
 
     def curve(label: str, y: Estimate) -> Series:
-        present = np.isfinite(y.mean)
+        present = np.isfinite(y.value)
         return Series(label, selection.looks[label], times[present], y.at(present))
 
     panels, cautions = {}, figure_cautions(dataset, metric, selection.configs())

@@ -11,15 +11,14 @@ from matplotlib.collections import QuadMesh
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 
-from jaxrl_bias.analysis.cautions import figure_cautions
 from jaxrl_bias.analysis.final import ending, final_estimate
 from jaxrl_bias.analysis.scores import merit
 from jaxrl_bias.analysis.sizes import ranked_by
 from jaxrl_bias.core.errors import require
+from jaxrl_bias.report.cautions import figure_cautions
 from jaxrl_bias.report.figures.selection import (
     MOST_PANELS,
     agent_numbers,
-    matching,
     showing,
     spread,
 )
@@ -34,6 +33,7 @@ from jaxrl_bias.report.figures.sheet import (
 )
 from jaxrl_bias.report.figures.style import Look, looks, shade
 from jaxrl_bias.results.naming import (
+    matching,
     metric_title,
     panel_labels,
     setting_texts,
@@ -70,9 +70,8 @@ def find_leads(
     wider than their two 95% margins added in quadrature. A signed error is ranked by its size.
     """
     ranked, ranking = ranked_by(dataset, metric)
-    mean, _ = final_estimate(dataset, metric)
-    ranked_mean, margin = final_estimate(ranked, ranking)
-    score, diverged = merit(ranking, ranked_mean), ending(dataset).diverged
+    mean, final = final_estimate(dataset, metric).value, final_estimate(ranked, ranking)
+    score, margin, diverged = merit(ranking, final.value), final.margin(), ending(dataset).diverged
     agents, places = np.array(setting_texts(dataset, "agent")), panel_labels(dataset, (x, y))
     configs = matching(dataset, which or {})
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from jaxrl_bias.analysis.final import Estimate
+from jaxrl_bias.analysis.intervals import Estimate
 from jaxrl_bias.report.figures.sheet import NewFigure, legend, set_ticks, set_words, sheet, wrapped
 from jaxrl_bias.report.figures.style import TRUTH, Look, vary
 
@@ -95,7 +95,7 @@ def _draw(ax: Axes, panel: Panel) -> None:
 
 
 def _draw_series(ax: Axes, series: Series, stagger: float) -> None:
-    x, (mean, margin), color = series.x, series.y, series.look.color
+    x, mean, margin, color = series.x, series.y.value, series.y.margin(), series.look.color
     low, high = mean - margin, mean + margin
     line: dict[str, Any] = series.look._asdict() | {"label": series.label}
     band: dict[str, Any] = {"color": color, "linewidth": 0}
@@ -127,7 +127,7 @@ def _scale_x(ax: Axes, panel: Panel) -> None:
 
 def _scale_y(ax: Axes, panel: Panel) -> None:
     """One series that blows up must not flatten the others."""
-    sizes = sorted(np.abs(np.nan_to_num(one.y.mean)).max(initial=0) for one in panel.series)
+    sizes = sorted(np.abs(np.nan_to_num(one.y.value)).max(initial=0) for one in panel.series)
     if panel.is_share:
         ax.set(ylim=(-0.03, 1.03), yticks=np.linspace(0, 1, 5))
     elif sizes and 1 < sizes[-1] / _BLOWN_UP > (typical := sizes[(len(sizes) - 1) // 2]):

@@ -143,7 +143,7 @@ def _curve_rows(
 
 
 def _has_figures(panel: Panel) -> bool:
-    return any(np.isfinite(series.y.mean).any() for series in panel.series)
+    return any(np.isfinite(series.y.value).any() for series in panel.series)
 
 
 def _map_settings(dataset: xr.Dataset, varied: Sequence[str]) -> tuple[str, str] | None:

@@ -5,18 +5,14 @@ from itertools import chain, zip_longest
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
-from jaxrl_bias.core.errors import match_name, require
 from jaxrl_bias.report.figures.style import Look, looks
-from jaxrl_bias.results.dataset import swept_names
 from jaxrl_bias.results.naming import (
     config_labels,
-    match_setting,
+    matching,
     panel_labels,
-    setting_texts,
-    swept_values,
-    value_text,
 )
 
 T = TypeVar("T")
@@ -54,24 +50,9 @@ def select(
     return Selection({place: own for place, own in panels.items() if own}, looks(shown), note)
 
 
-def matching(dataset: xr.Dataset, which: Mapping[str, Any]) -> list[int]:
-    """The configurations with these values, or one of a list; and those without the setting."""
-    kept = np.ones(dataset.sizes["config"], bool)
-    for key, wanted in which.items():
-        setting = match_setting(key, ["agent", "env", *swept_names(dataset)])
-        texts, known = setting_texts(dataset, setting), swept_values(dataset, setting)
-        is_several = isinstance(wanted, list | tuple) and value_text(wanted) not in known
-        values = map(value_text, wanted if is_several else [wanted])
-        kept &= np.isin(texts, ["", *(match_name(value, known, setting) for value in values)])
-    require(kept.any(), f"no configuration matches {dict(which)}")
-    return np.flatnonzero(kept).tolist()
-
-
 def agent_numbers(dataset: xr.Dataset) -> list[int]:
     """By order in the whole experiment, so that an agent has one hue in every figure."""
-    agents = setting_texts(dataset, "agent")
-    order = list(dict.fromkeys(agents))
-    return [order.index(agent) for agent in agents]
+    return pd.factorize(dataset["agent"].values)[0].tolist()
 
 
 def spread(items: Sequence[T], most: int) -> list[T]:

@@ -6,19 +6,14 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxrl_bias.analysis.medians import last_medians, row_medians
+from jaxrl_bias.analysis.intervals import medians
 from jaxrl_bias.report.figures.curves import curve_panels
 from jaxrl_bias.report.figures.panels import Panel, draw_rows
 from jaxrl_bias.report.figures.selection import Selection, select
 from jaxrl_bias.report.figures.sheet import FULL_WIDTH, in_rows, set_ticks, set_words, sheet
 from jaxrl_bias.report.figures.style import PALETTE, TRUTH, Look, Plate, looks
+from jaxrl_bias.results.naming import metric_title
 
-_TITLES = {
-    "bias": "Bias",
-    "mse": "MSE",
-    "variance": "Variance over actions",
-    "action_error": "Distance to the best action",
-}
 # The one-state task's metrics, and the size below which each one's axis is linear.
 _LINEAR_BELOW = {"bias": 10.0, "variance": 0.01, "action_error": 0.01}
 _MOST_TASKS = 6
@@ -40,7 +35,7 @@ def _sampling_and_noise(dataset: xr.Dataset) -> Iterator[Plate]:
     def panels(selection: Selection, metric: str) -> list[Panel]:
         ticks = {count: str(count) for count in dataset["variables"].values.tolist()}
         return [
-            panel._replace(y_label=_TITLES[metric], logarithmic=True, ticks=ticks)
+            panel._replace(logarithmic=True, ticks=ticks)
             for (panel,) in curve_panels(dataset, metric, selection).values()
         ]
 
@@ -107,10 +102,10 @@ def _comparison(dataset: xr.Dataset, configs: dict[str, int], selection: Selecti
     lengths = [len(families)] * len(_LINEAR_BELOW)
     figure, axes = sheet(lengths, {}, width=FULL_WIDTH, note=selection.note, share_y=True)
     for row, metric in zip(axes, _LINEAR_BELOW, strict=True):
-        medians = last_medians(dataset, metric)
+        last = medians(dataset[metric].values[:, :, -1])
         _symmetric_log(row[0], metric)
         for ax, (agent, labels) in zip(row, families.items(), strict=True):
-            value, low, high = (part[[configs[label] for label in labels]] for part in medians)
+            value, low, high = last[:, [configs[label] for label in labels]]
             color = selection.looks[labels[len(labels) // 2]].color
             ax.vlines(range(len(labels)), low, high, color=color, linewidth=0.8)
             ax.plot(value, color=color, marker="o")
@@ -119,7 +114,7 @@ def _comparison(dataset: xr.Dataset, configs: dict[str, int], selection: Selecti
             set_ticks(ax.xaxis, dict(enumerate(ticks)))
             ax.set_xlim(-0.5, len(labels) - 0.5)
             title = agent if row is axes[0] else ""
-            set_words(ax, title, setting, _TITLES[metric] if ax is row[0] else "")
+            set_words(ax, title, setting, metric_title(metric) if ax is row[0] else "")
     return figure
 
 
@@ -132,11 +127,11 @@ def _course(dataset: xr.Dataset, configs: dict[str, int], selection: Selection) 
     for ax, (agent, labels) in zip(row, families.items(), strict=True):
         for label in labels:
             look = selection.looks[label]
-            value, low, high = row_medians(dataset["bias"].values[configs[label]].T)
+            value, low, high = medians(dataset["bias"].values[configs[label]].T)
             ax.fill_between(steps, low, high, color=look.color, alpha=0.1, linewidth=0)
             ax.plot(steps, value, **look._asdict(), markevery=max(len(steps) // 5, 1))
         ax.axhline(0, **TRUTH._asdict(), linewidth=0.8)
-        set_words(ax, agent, "Step", _TITLES["bias"] if ax is row[0] else "")
+        set_words(ax, agent, "Step", "Bias" if ax is row[0] else "")
     return figure
 
 

@@ -5,9 +5,9 @@ from itertools import chain
 import numpy as np
 import xarray as xr
 
-from jaxrl_bias.analysis.cautions import figure_cautions
 from jaxrl_bias.analysis.final import final_estimate
 from jaxrl_bias.core.errors import require
+from jaxrl_bias.report.cautions import figure_cautions
 from jaxrl_bias.report.figures.curves import blank_panel
 from jaxrl_bias.report.figures.panels import Panel, Series
 from jaxrl_bias.report.figures.selection import Selection

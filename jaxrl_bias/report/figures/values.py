@@ -3,8 +3,9 @@
 import numpy as np
 import xarray as xr
 
-from jaxrl_bias.analysis.cautions import figure_cautions
-from jaxrl_bias.analysis.final import Estimate, estimate
+from jaxrl_bias.analysis.final import estimate
+from jaxrl_bias.analysis.intervals import Estimate
+from jaxrl_bias.report.cautions import figure_cautions
 from jaxrl_bias.report.figures.panels import Panel, Series
 from jaxrl_bias.report.figures.selection import Selection
 from jaxrl_bias.report.figures.style import INK, Look
@@ -43,7 +44,7 @@ def _panel(
     ]
     # One dash for each pair; the NaN lifts the pen.
     ends = (x[:, None] + widths[:, None] * [-0.5, 0.5, np.nan]).ravel()
-    levels = Estimate(truth[legal].repeat(3), np.full_like(ends, np.nan))
+    levels = Estimate(truth[legal].repeat(3), *np.full((2, len(ends)), np.nan))
     series.append(Series("Q*", Look(INK), ends, levels))
     ticks = {float(n): str(n) for n in named} if len(named) <= _MOST_NAMED else None
     return Panel(title, x_label, "Q(s, a)", series, ticks=ticks)

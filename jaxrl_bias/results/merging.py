@@ -8,36 +8,33 @@ from pathlib import Path
 import xarray as xr
 
 from jaxrl_bias.core.errors import located, require
-from jaxrl_bias.engine import folder as folders
-from jaxrl_bias.engine.fingerprint import digest
-from jaxrl_bias.engine.plan import seeds_with_room
 from jaxrl_bias.experiment.document import Experiment
 from jaxrl_bias.experiment.expansion import Options
+from jaxrl_bias.experiment.identity import digest
 from jaxrl_bias.experiment.seeds import Seeds
-from jaxrl_bias.results import files, store
-from jaxrl_bias.results.dataset import swept_owners, time_axis, to_dataset, to_results
+from jaxrl_bias.results import store
+from jaxrl_bias.results.dataset import (
+    seeds_with_room,
+    swept_owners,
+    time_axis,
+    to_dataset,
+    to_results,
+)
 from jaxrl_bias.results.result import Result
 
 
-def merge(
-    *sources: str | os.PathLike[str],
-    out: str | os.PathLike[str],
-    overwrite: bool = False,
-    report: bool = True,
+def merge_into(
+    folder: Path, sources: Sequence[str | os.PathLike[str]], overwrite: bool
 ) -> xr.Dataset:
-    """Merge finished results folders into `out`, as if one job had run all their seeds."""
     require(sources, "give the results folders to merge")
-    paths, folder = (
-        [store.results_file(source).parent for source in sources],
-        Path(out).expanduser(),
-    )
+    paths = [store.results_file(source).parent for source in sources]
     require(
         folder.resolve() not in [path.resolve() for path in paths],
         f"{folder} is one of the folders to merge; give another --out",
     )
     first = store.load(sources[0])
-    experiment = Experiment.stored(first.attrs["experiment"], paths[0] / files.EXPERIMENT)
-    megabytes = experiment.document.get("curves_megabytes", Options.curves_megabytes)
+    experiment = Experiment.stored(first.attrs["experiment"], paths[0] / store.EXPERIMENT)
+    megabytes = first.attrs.get("curves_megabytes", Options.curves_megabytes)
     curves = [name for name, variable in first.data_vars.items() if "seed" in variable.dims]
     room = seeds_with_room(megabytes, first["recorded"].size * len(curves))
 
@@ -61,13 +58,15 @@ def merge(
         first[[name for name in first.data_vars if name not in merged]].data_vars
     )
     with store.locked(folder):
-        folders.make_way(folder, overwrite)
+        store.make_way(folder, overwrite)
         for path in paths:
-            if (path / files.PARAMETERS).exists():
+            if (path / store.PARAMETERS).exists():
                 shutil.copytree(
-                    path / files.PARAMETERS, folder / files.PARAMETERS, dirs_exist_ok=True
+                    path / store.PARAMETERS, folder / store.PARAMETERS, dirs_exist_ok=True
                 )
-        return folders.finish(folder, merged, report)
+        store.publish(folder, merged)
+    merged.encoding["source"] = str((folder / store.RESULTS).resolve())
+    return merged
 
 
 def _joined(

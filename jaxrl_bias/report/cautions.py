@@ -7,11 +7,11 @@ import xarray as xr
 
 from jaxrl_bias.analysis.final import ending, final_estimate, final_records, runs_begun
 from jaxrl_bias.analysis.sizes import SIGNED, cancels, size_name
+from jaxrl_bias.core.text import listing
 from jaxrl_bias.experiment.seeds import Seeds
-from jaxrl_bias.report.text import listing
-from jaxrl_bias.results.dataset import infinite_runs, metric_names, time_axis
+from jaxrl_bias.results.dataset import has_values, infinite_runs, metric_names, time_axis
 from jaxrl_bias.results.migration import legacy_note
-from jaxrl_bias.results.naming import config_labels, metric_title, panel_labels
+from jaxrl_bias.results.naming import full_labels, metric_title
 from jaxrl_bias.results.subsets import selection_note
 
 _MUCH_CLIPPED = 0.01  # of C51's target mass
@@ -56,10 +56,10 @@ def banners(dataset: xr.Dataset) -> Iterator[tuple[str, str]]:
             is_due = dataset[f"{metric}_squares"].notnull().values.any(1) & (
                 end.diverged < end.seeds
             )
-            if lacking := _names(dataset, is_due & ~dataset[f"{metric}_count"].values.any(1)):
+            if lacking := _names(dataset, is_due & ~has_values(dataset, metric)):
                 yield f"There is no {metric} for {lacking}.", cause
     if "clipped_share_mean" in dataset:
-        is_clipped = final_estimate(dataset, "clipped_share").mean > _MUCH_CLIPPED
+        is_clipped = final_estimate(dataset, "clipped_share").value > _MUCH_CLIPPED
         if clipped := _names(dataset, is_clipped):
             yield (
                 f"C51 clips more than {_MUCH_CLIPPED:.0%} of its targets in {clipped}.",
@@ -96,5 +96,4 @@ def figure_cautions(
 
 
 def _names(dataset: xr.Dataset, chosen: np.ndarray) -> str:
-    names = zip(config_labels(dataset), panel_labels(dataset), chosen, strict=True)
-    return listing(f"{label} on {place}" for label, place, is_chosen in names if is_chosen)
+    return listing(np.array(full_labels(dataset), object)[chosen])

@@ -1,12 +1,15 @@
-"""Tables and their notes as plain text, Markdown and LaTeX. A label is never taken for markup."""
+"""Text tables for the terminal, Markdown and LaTeX. A label is never taken for markup."""
 
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import pandas as pd
+from rich.cells import cell_len
 
+_NUMBER = re.compile(r"[-+−\[<]?\.?\d|n/a$|$")
+_GAP = "  "
 _MARKDOWN_SPECIALS = re.compile(r"[\\`*_<>|&~$#]|(?<=\])\(")  # brackets alone make no link
 _LATEX_ESCAPES = str.maketrans(
     {special: f"\\{special}" for special in "&%$#_{}"}
@@ -20,18 +23,19 @@ _LATEX_ESCAPES = str.maketrans(
         ">": r"\textgreater{}",
     }
 )
-MISSING = "n/a"
 
 
 class Tabulated(ABC):
     """A finding that shows itself as tables, with notes on how to read them."""
 
+    remarks: list[str]
+
     @abstractmethod
     def tables(self) -> dict[str, pd.DataFrame]:
         """Each table by its title. The cells are text, and the index means nothing."""
 
-    @abstractmethod
-    def notes(self) -> list[str]: ...
+    def notes(self) -> list[str]:
+        return list(self.remarks)
 
     def to_markdown(self) -> str:
         return self._document(_markdown_table, lambda note: f"- {_markdown(note)}")
@@ -41,7 +45,7 @@ class Tabulated(ABC):
         return self._document(_latex_table, lambda note: rf"{_latex(note)}\par")
 
     def __repr__(self) -> str:
-        return self._document(_plain_table, str).rstrip()
+        return self._document(plain_table, str).rstrip()
 
     def _document(
         self, show_table: Callable[[str, pd.DataFrame], str], show_note: Callable[[str], str]
@@ -50,28 +54,39 @@ class Tabulated(ABC):
         return "\n\n".join([*tables, "\n".join(map(show_note, self.notes()))]) + "\n"
 
 
-def number_text(value: float, digits: int = 4, sign: str = "-") -> str:
-    """To so many significant digits, and empty if missing. `sign` is as in a format string."""
-    return "" if math.isnan(value) else f"{float(f'{value:.{digits}g}'):{sign}zg}"
+def plain_table(title: str, table: pd.DataFrame, width: float = math.inf) -> str:
+    """Nothing is cut short. A table wider than `width` comes in parts that each name their rows."""
+    others = table.columns[1:] if _width(table) > width and len(table) > 1 else []
+    common = [name for name in others if table[name].nunique() == 1]
+    parts = "\n\n".join("\n".join(_lines(p)) for p in _parts(table.drop(columns=common), width))
+    shared = ", ".join(f"{name} {table[name].iloc[0]}" for name in common)
+    return "\n".join(filter(None, [title, parts, shared and f"In every row: {shared}"]))
 
 
-def interval_text(value: float, low: float, high: float, sign: str = "-") -> str:
-    if math.isnan(value):
-        return ""
-    middle, *ends = (number_text(number, 3, sign) for number in (value, low, high))
-    return f"{middle} [{', '.join(ends)}]"
+def _parts(table: pd.DataFrame, width: float) -> list[pd.DataFrame]:
+    names = list(table.columns)
+    count = next((n for n in range(1, len(names)) if not table.duplicated(names[:n]).any()), 1)
+    keys, parts = names[:count], [names[: count + 1]]
+    for name in names[count + 1 :]:
+        if width < math.inf and _width(table[[*parts[-1], name]]) > width:
+            parts.append(keys.copy())
+        parts[-1].append(name)
+    return [table[part] for part in parts]
 
 
-def listing(names: Iterable[str], most: int = 5) -> str:
-    names = list(dict.fromkeys(names))
-    return "; ".join(names[:most]) + (f"; and {len(names) - most} more" if names[most:] else "")
+def _width(table: pd.DataFrame) -> int:
+    return len(_lines(table)[1])
 
 
-def _plain_table(title: str, table: pd.DataFrame) -> str:
-    rows = _rows(table, _one_line)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n  ".join([title, *lines])
+def _lines(table: pd.DataFrame) -> list[str]:
+    """The header, a rule and the rows. Columns of numbers are aligned to the right."""
+    columns = []
+    for cells in zip(*_rows(table, _one_line), strict=True):
+        width, is_numbers = max(map(cell_len, cells)), all(map(_NUMBER.match, cells[1:]))
+        padded = ((" " * (width - cell_len(cell)), cell) for cell in cells)
+        header, *rest = ("".join(pair if is_numbers else pair[::-1]) for pair in padded)
+        columns.append([header, "-" * width, *rest])
+    return [_GAP.join(row).rstrip() for row in zip(*columns, strict=True)]
 
 
 def _markdown_table(title: str, table: pd.DataFrame) -> str:

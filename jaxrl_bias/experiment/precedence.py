@@ -1,0 +1,174 @@
+"""Which section of a document wins, for reading a setting and for overriding one."""
+
+import itertools
+import tomllib
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from jaxrl_bias.core.errors import UserError, match_name, require
+from jaxrl_bias.experiment.axes import Entries, Section, entries_of
+
+Keys = tuple[str, ...]  # the way to a section, as ("when", "chain", "agents", "QL")
+
+UNITS = ("steps", "episodes")
+DEFAULTS = ("defaults",)
+
+
+def weakest_first(owner: Keys, env: str | None) -> list[Keys]:
+    """The sections that can set one of `owner`'s keys in an environment. A later one wins.
+
+    An owner is ("agents", label), ("defaults",), ("env",), ("evaluation",), or () for the top.
+    """
+    scopes = [()] if env is None else [(), ("when", env)]
+    within = [DEFAULTS, owner] if owner[:1] == ("agents",) and len(owner) > 1 else [owner]
+    return [(*scope, *section) for scope in scopes for section in within]
+
+
+def settled(document: Section, owner: Keys, env: str) -> Entries:
+    """Each key that a section of `owner` itself names, with the value that wins in `env`."""
+    own: Entries = {}
+    winners: Entries = {}
+    for keys in weakest_first(owner, env):
+        entries = entries_of(_find(document, keys), ".".join(keys))
+        for rival in [rival for key in entries for rival in _rivals(owner, key) if rival != key]:
+            own.pop(rival, None)
+        winners |= entries
+        own |= entries if keys in (owner, ("when", env, *owner)) else {}
+    return {key: winners[key] for key in own}
+
+
+def override(document: Section, keys: Keys, value: Any) -> None:
+    """Set a key, or replace a section, so that it wins over all that the document says.
+
+    The document is edited, and not given one more layer, so that the stored file reruns it.
+    """
+    leaves = list(_leaves(keys, value)) if isinstance(value, dict) else []
+    for leaf in [(keys, value), *leaves]:
+        _set(document, *leaf)
+
+
+def _set(document: Section, keys: Keys, value: Any) -> None:
+    *section, key = _spelt(document, keys)
+    is_sweep = len(section) > 1 and section[-1].lower() == "sweep"
+    place = tuple(section[: -1 if is_sweep else None])
+    env = place[1] if place[:1] == ("when",) and len(place) > 1 else None
+    owner = place if env is None else place[2:]
+
+    cleared, written = [place], [place]
+    for stronger in _stronger(document, owner, env):
+        if not _holders(subsection(document, stronger), owner, key):
+            continue
+        if owner == DEFAULTS:  # an agent may name a setting that it would not take as a default
+            written.append(stronger)
+        elif stronger[2:] == DEFAULTS:  # other agents need it, so this one's [when] overrules it
+            written.append((*stronger[:2], *owner))
+        else:
+            cleared.append(stronger)
+    for keys in cleared + written:
+        for holder, name in _holders(subsection(document, keys), owner, key):
+            del holder[name]
+    for keys in written:
+        _section(document, keys + ("sweep",) * is_sweep)[key] = value
+    if not owner and key in UNITS:
+        _cut_records(document, env, value)
+    if place == ("env",) and key.lower() == "name":
+        keep_only(subsection(document, ("when",)), value if isinstance(value, list) else [value])
+
+
+def _stronger(document: Section, owner: Keys, env: str | None) -> Iterator[Keys]:
+    """The sections that win over `owner`'s at the top, or over its section in `env`'s [when]."""
+    place = owner if env is None else ("when", env, *owner)
+    agents = [("agents", label) for label in subsection(document, ("agents",))]
+    envs: list[Any] = [env] if env else list(subsection(document, ("when",))) or [None]
+    for reached, name in itertools.product(agents if owner == DEFAULTS else [owner], envs):
+        order = weakest_first(reached, name)
+        yield from order[order.index(place) + 1 :]
+
+
+def _leaves(keys: Keys, section: Section) -> Iterator[tuple[Keys, Any]]:
+    for key, value in section.items():
+        yield from (
+            _leaves((*keys, key), value) if isinstance(value, dict) else [((*keys, key), value)]
+        )
+
+
+def _rivals(owner: Keys, key: str) -> tuple[str, ...]:
+    """The keys that one displaces: itself, and for a length the other kind of length."""
+    return UNITS if not owner and key in UNITS else (key,)
+
+
+def _holders(section: Section, owner: Keys, key: str) -> list[tuple[Section, str]]:
+    """Where a section fixes or sweeps a key, and how it spells it."""
+    places = section, subsection(section, ("sweep",))
+    return [(s, k) for s in places for r in _rivals(owner, key) if (k := _spelling(s, r)) in s]
+
+
+def _cut_records(document: Section, env: str | None, length: Any) -> None:
+    """End the lists of records at a new length."""
+    for name in [env] if env else [None, *subsection(document, ("when",))]:
+        *_, scope = scopes = [subsection(document, keys) for keys in weakest_first((), name)]
+        given = [
+            s[key] for s in (scopes if env else [scope]) if (key := _spelling(s, "records")) in s
+        ]
+        with suppress(IndexError, TypeError):  # a wrong type is reported by the expansion
+            scope[_spelling(scope, "records")] = [t for t in given[-1] if t < length] + [length]
+
+
+def keep_only(section: Section, names: list[Any]) -> None:
+    wanted = {_spelling(section, str(name)) for name in names}
+    for name in section.keys() - wanted:
+        del section[name]
+
+
+def split_key(key: str) -> Keys:
+    """A dotted key's parts, which may be quoted as in TOML."""
+    if '"' not in key and "'" not in key:
+        return tuple(part.strip() for part in key.split("."))
+    try:
+        section: Any = tomllib.loads(f"{key} = 0")
+    except tomllib.TOMLDecodeError:
+        raise UserError("is not a dotted key") from None
+    parts = []
+    while isinstance(section, dict):
+        ((part, section),) = section.items()
+        parts.append(part)
+    return tuple(parts)
+
+
+def subsection(section: Any, keys: Keys) -> Section:
+    """The section there, in whatever case it was typed, or else an empty one."""
+    for key in keys:
+        section = section.get(_spelling(section, key))
+        if not isinstance(section, dict):
+            return {}
+    return section
+
+
+def _spelt(document: Section, keys: Keys) -> Keys:
+    """With our own words in lower case, and an agent's label as the document has it."""
+    scope = ("when", keys[1]) if keys[0].lower() == "when" and len(keys) > 2 else ()
+    first, *rest = keys[len(scope) :]
+    if first.lower() == "agents" and len(rest) > 1:
+        rest[0] = match_name(rest[0], subsection(document, ("agents",)), "agent")
+    return (*scope, first.lower(), *rest)
+
+
+def _find(document: Any, keys: Keys) -> Any:
+    """In a document whose keys have been checked. What is found may not be a section."""
+    for key in keys:
+        document = document.get(key, {})
+    return document
+
+
+def _section(section: Section, keys: Keys) -> Section:
+    """The section there, made if need be."""
+    for key in keys:
+        section = section.setdefault(_spelling(section, key), {})
+        require(isinstance(section, dict), f"{key} is not a table")
+    return section
+
+
+def _spelling(section: Section, key: str) -> str:
+    same = [name for name in section if name.casefold() == key.casefold()]
+    return key if key in section or not same else same[0]

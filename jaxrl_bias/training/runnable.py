@@ -1,0 +1,82 @@
+"""The one interface that the engine sees of anything that it runs."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from jaxrl_bias.core.settings import Scalar, Settings
+
+Metrics = dict[str, Array]  # scalars, or vectors named `<metric>_by_<axis>`
+
+
+class Footprint(NamedTuple):
+    """The bytes that one run takes beside its state, and how many runs suit a CPU."""
+
+    update: int  # of what every step works on
+    cpu_runs: tuple[int, int]  # the fewest that share a call's cost, and the most that help
+    settings: str  # the ones to lower if a run does not fit
+    measuring: int = 0
+    host: int = 0  # of simulators, which stay on the host whatever the device
+
+
+class Runnable(Settings):
+    """All that decides a run but its seed and its schedule. The methods are for a single run.
+
+    A subclass gives `start`, `advance`, `measure` and `footprint`. The rest are optional.
+    """
+
+    def start(self, key: Array) -> Any:
+        """The state of a new run."""
+        raise NotImplementedError
+
+    def advance(self, state: Any, amount: Scalar) -> Any:
+        """The state after `amount` more of the schedule's unit, a number that all runs share."""
+        raise NotImplementedError
+
+    def measure(self, state: Any, recorded: Scalar, evaluated: Scalar) -> tuple[Any, Metrics]:
+        """The metrics now. They are used only if `recorded`, and costly ones if `evaluated`."""
+        raise NotImplementedError
+
+    def footprint(self, state: Any) -> Footprint:
+        """From the shapes of a state."""
+        raise NotImplementedError
+
+    @property
+    def is_pure(self) -> bool:
+        """False if a part of the state is in a simulator on the host, and so cannot be saved."""
+        return True
+
+    def reopen(self, state: Any) -> Any:
+        """Give a restored state that is not pure a new simulator."""
+        raise NotImplementedError
+
+    def first_update(self) -> int:
+        """When learning begins. The steps before it are much cheaper than those after."""
+        return 0
+
+    def skip(self, state: Any, amount: int) -> Any:
+        """Move the clock on without training, so that later steps can be timed."""
+        return state
+
+    def data(self) -> Any:
+        """Arrays that decide a run, and that its settings may not show."""
+        return ()
+
+    def truth(self) -> dict[str, np.ndarray]:
+        """Exact values to store beside the results."""
+        return {}
+
+    def q_values(self, state: Any) -> Array | None:
+        """The learnt values [states, actions], if they are few enough to store."""
+        return None
+
+    def parameters(self, state: Any) -> Any:
+        """What `keep_parameters` keeps."""
+        raise NotImplementedError
+
+
+def in_order(metrics: Mapping[str, Any]) -> list[str]:
+    """The names in the order of a packed record: the scalars first."""
+    return sorted(metrics, key=lambda name: (metrics[name].ndim, name))
