@@ -1,6 +1,7 @@
 # make demo                        set up, run the demo, and say where its report is
 # make meta_chain SEEDS=100000     any file in experiments/; also STEPS, EPISODES, OUT and ARGS
 # make test | lint | bench | test-learning
+# make test-floors                 some of the tests, on the oldest libraries that are allowed
 # make test-bundled                every experiment, shortened; test-bundled-both, on each JAX supported
 #
 # Set-up makes .venv, with CUDA JAX if there is an NVIDIA GPU. ACCELERATOR=cpu|cuda|tpu overrides
@@ -24,7 +25,7 @@ ON_ENVPOOL := $(basename $(notdir $(shell grep -il '"envpool/' experiments/*.tom
 OPTIONS = $(if $(SEEDS),--seeds "$(SEEDS)") $(if $(STEPS),--steps "$(STEPS)") \
 	$(if $(EPISODES),--episodes "$(EPISODES)") $(if $(OUT),--out "$(OUT)") $(ARGS)
 
-.PHONY: help setup setup-envpool test test-learning test-bundled test-bundled-both lint bench $(EXPERIMENTS)
+.PHONY: help setup setup-envpool test test-floors test-learning test-bundled test-bundled-both lint bench $(EXPERIMENTS)
 
 help:
 	@sed -n 's/^# \{0,1\}//p' Makefile
@@ -37,6 +38,13 @@ $(ON_ENVPOOL): setup-envpool
 
 test: setup
 	$(PY) -m pytest -n 2 $(ARGS)
+
+test-floors:
+	$(PYTHON) -m venv .venv-floors
+	.venv-floors/bin/python -m pip install --quiet uv pytest pytest-xdist
+	.venv-floors/bin/uv pip install --quiet --python .venv-floors --resolution lowest-direct --editable .
+	.venv-floors/bin/python -m pytest -n 2 $(patsubst %,tests/test_%.py,formats own_files report selections studies) \
+		tests/test_processes.py::test_a_run_ends_with_a_table_and_a_report_and_compiles_only_once
 
 test-learning: setup-envpool
 	$(PY) -m pytest -m learning -s $(ARGS)

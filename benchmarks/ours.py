@@ -37,7 +37,9 @@ def through_train(path: str) -> dict[str, float]:
 
     from jaxrl_bias.experiment.expansion import expand
 
-    grid = expand(jb.Experiment.load(path))
+    experiment = jb.Experiment.load(path)
+    with experiment.reading_code():
+        grid = expand(experiment)
     (only,) = grid.configurations
     options = {
         f"{only.schedule.unit}s": only.schedule.length,
@@ -46,7 +48,7 @@ def through_train(path: str) -> dict[str, float]:
     }
 
     def train(seed: Any) -> Any:
-        return jb.train(only.runnable.agent, only.parts["env"], jax.random.key(seed), **options)[1]
+        return jb.train(only.runnable.agent, only.env, jax.random.key(seed), **options)[1]
 
     seeds, began = grid.seeds.array(), time.perf_counter()
     compiled = jax.jit(jax.vmap(train)).lower(seeds).compile()

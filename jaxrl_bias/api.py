@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxrl_bias.core.control import in_float32
+from jaxrl_bias.core.control import reproducible
 from jaxrl_bias.core.errors import located, require
 from jaxrl_bias.experiment.document import Experiment
 from jaxrl_bias.experiment.expansion import expand
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Source = str | os.PathLike[str] | Experiment
 
 
-@in_float32()
+@reproducible()
 def run(
     experiment: Source,
     *,
@@ -42,14 +42,18 @@ def run(
     `callback` gets a `Record` each time that a wave of seeds passes one.
     """
     experiment = prepare(experiment, seeds, steps, episodes, set)
-    folder, grid = results_folder(experiment, out), expand(experiment)
-    from jaxrl_bias.engine import devices, runner, sweep
+    folder = results_folder(experiment, out)
+    with experiment.reading_code():
+        grid = expand(experiment)
+        from jaxrl_bias.engine import devices, runner
+        from jaxrl_bias.engine.folder import Folder
+        from jaxrl_bias.engine.sweep import Sweep
 
-    dataset = runner.Runner(sweep.Sweep(grid), folder, callback, progress).run(overwrite)
+        dataset = runner.Runner(Folder(folder, Sweep(grid), overwrite), callback, progress).run()
     return _reported(dataset, folder, report and devices.is_leader())
 
 
-@in_float32()
+@reproducible()
 def plan(
     experiment: Source,
     *,
@@ -60,11 +64,13 @@ def plan(
     trial: bool = False,
 ) -> "Forecast":
     """What a run would take, without training. With `trial`, a few seconds' training times it."""
-    grid = expand(prepare(experiment, seeds, steps, episodes, set))
-    from jaxrl_bias.engine.sweep import Sweep
-    from jaxrl_bias.report.forecast import forecast
+    experiment = prepare(experiment, seeds, steps, episodes, set)
+    with experiment.reading_code():
+        grid = expand(experiment)
+        from jaxrl_bias.engine.sweep import Sweep
+        from jaxrl_bias.report.forecast import forecast
 
-    return forecast(Sweep(grid), trial)
+        return forecast(Sweep(grid), trial)
 
 
 def merge(

@@ -88,7 +88,7 @@ def largest(rule: Rule, values: Array, legal: Array, key: Array) -> Array:
     """What `rule` takes for the largest legal value, from [variables, members, atoms]."""
     values = values.swapaxes(0, 1)
     value = rule.expectation(rule.target(values, values, legal, jnp.int32(0), key))
-    return jnp.where(jnp.isnan(values).any(), jnp.nan, value)  # selection would pass it over
+    return jnp.where(jnp.isnan(values).any(), jnp.nan, value)  # an argmax would ignore a NaN
 
 
 def monte_carlo(
@@ -157,7 +157,7 @@ def optimal_split(means: ArrayLike, stds: ArrayLike, samples: int) -> Array:
 
 @functools.partial(jax.jit, static_argnames="samples")
 def _optimal_split(means: Array, stds: Array, samples: int) -> Array:
-    # The answer has no unit, and in this one no square underflows.
+    # The best split does not depend on the scale, so pick a scale on which no square underflows.
     unit = jnp.where(stds.any(-1), stds.max(-1), 1.0)[..., None]
     means, stds = (means - means.max(-1, keepdims=True)) / unit, stds / unit
     mse = jax.lax.map(

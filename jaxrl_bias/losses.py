@@ -4,13 +4,14 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_bias.core.control import sum_over
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.settings import Scalar
-from jaxrl_bias.core.validation import is_concrete
+from jaxrl_bias.core.validation import is_concrete, require_batch, require_shape
 from jaxrl_bias.rules import TQC, Rule
 
 
@@ -27,6 +28,10 @@ def rule_target(
 
     The values are [members, actions, atoms], and `discount` is zero after a termination.
     """
+    require_shape(
+        "selecting [members, actions, atoms]", selecting, (rule.members, len(legal), None)
+    )
+    require_shape("evaluating [members, actions, atoms]", evaluating, (*selecting.shape[:2], None))
     members = jnp.arange(rule.members)
     following = jax.vmap(lambda k: rule.target(selecting, evaluating, legal, k, key))(members)
     return jax.lax.stop_gradient(reward + jnp.where(discount > 0, discount * following, 0))
@@ -46,9 +51,8 @@ def tqc_target(
     The largest `drop * members` atoms get weight zero, so `drop` may be traced and fractional.
     """
     next_atoms = jnp.asarray(next_atoms, float)
-    require(
-        next_atoms.ndim >= 2, f"next_atoms must be [..., members, atoms], not {next_atoms.shape}"
-    )
+    require_shape("next_atoms [..., members, atoms]", next_atoms, (..., None, None))
+    require_batch(next_atoms.shape[:-2], reward=reward, discount=discount)
     members, atoms = next_atoms.shape[-2:]
     rule = TQC(members=members, atoms=atoms, drop=drop)
     if is_concrete(drop):
@@ -66,7 +70,9 @@ def quantile_huber(predicted: ArrayLike, atoms: ArrayLike, weights: ArrayLike) -
     One number: the mean over the batch, members and atoms, and the weighted mean over the targets.
     """
     predicted, atoms, weights = (jnp.asarray(x, float) for x in (predicted, atoms, weights))
+    require_shape("weights [..., n]", weights, (..., *atoms.shape[-1:]))
     targets = atoms if predicted.ndim == atoms.ndim else atoms[..., None, :]
+    require_batch(predicted.shape[:-1], atoms=targets[..., 0])
     masses = weights / weights.sum(-1, keepdims=True)
     return _quantile_huber(
         predicted, targets, masses if masses.ndim == 1 else masses[..., None, :]
@@ -83,11 +89,12 @@ def regression(
     if predicted.shape[-1] > 1:
         return _quantile_huber(predicted, targets, masses).mean(-1)
     error = (targets * masses).sum(-1) - predicted[..., 0]
-    return _huber(error) if kind == "huber" else jnp.square(error) / 2
+    return optax.huber_loss(error) if kind == "huber" else optax.l2_loss(error)
 
 
 def categorical_projection(atoms: Array, probabilities: Array, support: Array) -> Array:
     """C51's projection: each atom's probability, shared by its neighbours on an even `support`."""
+    require_shape("probabilities [..., n]", probabilities, (..., atoms.shape[-1]))
     inside = jnp.clip(atoms, support[0], support[-1])
     spacing = support[1] - support[0]
 
@@ -99,11 +106,6 @@ def categorical_projection(atoms: Array, probabilities: Array, support: Array) -
     return sum_over(shared, jnp.moveaxis(inside, -1, 0), jnp.moveaxis(probabilities, -1, 0))
 
 
-def _huber(error: Array) -> Array:
-    clipped = jnp.clip(error, -1, 1)
-    return clipped * (error - clipped / 2)
-
-
 def _loss_and_slope(predicted: Array, targets: Array, masses: Array) -> tuple[Array, Array]:
     """Each predicted quantile's loss against all the targets, and its derivative."""
     quantiles = (jnp.arange(predicted.shape[-1]) + 0.5) / predicted.shape[-1]
@@ -111,7 +113,7 @@ def _loss_and_slope(predicted: Array, targets: Array, masses: Array) -> tuple[Ar
     def against(target: Array, mass: Array) -> tuple[Array, Array]:
         error = target[..., None] - predicted
         weight = mass[..., None] * jnp.where(error < 0, 1 - quantiles, quantiles)
-        return weight * _huber(error), -weight * jnp.clip(error, -1, 1)
+        return weight * optax.huber_loss(error), -weight * jnp.clip(error, -1, 1)
 
     return sum_over(against, jnp.moveaxis(targets, -1, 0), jnp.moveaxis(masses, -1, 0))
 

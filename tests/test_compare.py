@@ -193,7 +193,8 @@ def test_folders_are_pooled_on_shared_seeds(tmp_path):
     folders = tmp_path / "old", tmp_path / "new"
     results = result("A", [50, 1, 2, 3]), result("A", [2, 4, 6, 50], first=1, times=[7])
     for folder, own in zip(folders, results, strict=True):
-        store.write_dataset(folder / store.RESULTS, dataset(own))
+        folder.mkdir(parents=True)
+        (folder / store.RESULTS).write_bytes(store.to_bytes(dataset(own)))
     comparison = compare(*folders)
     row = only_row(comparison.differences)
     assert (row.agent, row.baseline, row.pairs, row.difference) == ("A (new)", "A (old)", 3, 2)

@@ -1,5 +1,6 @@
 import re
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -324,7 +325,7 @@ def test_our_dense_layer_has_the_gradients_of_flaxs():
         jax.grad(lambda *a, m=module: jnp.sin(m.apply(*a)).sum(), (0, 1))(variables, x)
         for module in (Dense(5), nn.Dense(5))
     ]
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), *gradients)
+    chex.assert_trees_all_close(*gradients, rtol=1e-7, atol=1e-5)
 
 
 def test_trulyppos_parts_by_hand():

@@ -65,7 +65,7 @@ def test_the_program_lowers_for_accelerators(platform):
         sweep = Sweep(expand(jb.Experiment(steps=10, env={"name": env}, agents=own)))
         wave = next(waves_of(sweep, *sweep.lay_out()))
         arguments = (
-            wave.program.stacked,
+            wave.program.leaves,
             wave.blocks,
             wave.shapes(),
             [runs.segments(0, 1) for runs in wave.groups],

@@ -51,6 +51,12 @@ def configurations(path, seeds=None, steps=None, episodes=None, changes=None):
         ),
         (BASE + "[when.chian]\nepisodes = 5", "Did you mean 'chain'"),
         (BASE + "[when.chain]\nagents.B.epsilon = 1", "unknown agent 'B'"),
+        (BASE + "[when.CHAIN]\n[when.chain]", "when: chain is given twice"),
+        (BASE + "[when.chain]\nagents.a = {}\nagents.A = {}", "when.chain: A is given twice"),
+        (
+            BASE.replace('"chain"', f'"meta_chain"\nmeans = {[0] * 50_000}\nactions = 9e4'),
+            "9,000,000,000 .* entries; the limit",
+        ),
         (BASE + "[agents.A]", "cannot be read as TOML"),
         ("steps = 5" + BASE, "exactly one of steps and episodes"),
         ("records = [5, 20]" + BASE, "records: 20 is past the run's end"),
@@ -102,9 +108,9 @@ def test_a_file_as_people_type_and_save_it(write):
     messy = write("messy.toml", "")
     messy.write_bytes(codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode())
     (a,), (b,) = configurations(clean), configurations(messy)
-    assert (a.runnable.agent, a.parts["env"], a.schedule, a.env_name) == (
+    assert (a.runnable.agent, a.env, a.schedule, a.env_name) == (
         b.runnable.agent,
-        b.parts["env"],
+        b.env,
         b.schedule,
         b.env_name,
     )
@@ -140,7 +146,7 @@ def test_later_tables_win_and_defaults_reach_only_those_that_have_the_setting(wr
         ("chain", 1, 0.2, 100), ("chain", 3, 0.3, 100), ("chain", 4, 0.3, 100),
         ("roulette", 1, 0.2, 200), ("roulette", 7, 0.4, 200),
     ]  # fmt: skip
-    assert [c.parts["env"].discount for c in found] == [1, 1, 1, 0.5, 0.5]
+    assert [c.env.discount for c in found] == [1, 1, 1, 0.5, 0.5]
 
 
 def test_the_command_line_has_the_last_word(write):
@@ -171,7 +177,7 @@ def test_python_objects_stand_in_for_tables(write):
     )
     for source in (experiment, write("e.toml", experiment.to_toml())):
         (only,) = configurations(source)
-        assert (only.runnable.agent, only.parts["env"]) == (agent, jb.envs.Chain(mean=0.5))
+        assert (only.runnable.agent, only.env) == (agent, jb.envs.Chain(mean=0.5))
     assert experiment.document["seeds"] == "3:6"
 
 
@@ -228,3 +234,66 @@ def test_the_users_own_file_comes_before_a_bundled_one(write):
     assert jb.Experiment.load("chain").document["episodes"] == 10
     with pytest.raises(jb.UserError, match="no such file"):
         jb.Experiment.load("./demo.toml")
+
+
+SPECIAL = """
+episodes = 10
+env.sweep.name = ["chain", "roulette"]
+agents.A = {}
+agents.B.learning_rate = 0.3
+when.roulette.defaults.sweep.learning_rate = [0.6, 0.7]
+"""
+
+
+@pytest.mark.parametrize(
+    ("changes", "rates"),
+    [
+        ({"agents.A.learning_rate": 0.9}, [0.9, 0.3, 0.9, 0.6, 0.7]),
+        ({"agents.B": {"learning_rate": 0.9}}, [0.1, 0.9, 0.6, 0.7, 0.9]),
+        ({"agents.A.sweep.learning_rate": [0.9]}, [0.9, 0.3, 0.9, 0.6, 0.7]),
+        ({"agents.A.learning_rate": 0.9, "defaults.learning_rate": 0.2}, [0.9, 0.2, 0.9, 0.2]),
+        (
+            {"when.roulette.agents.A.learning_rate": 0.8, "defaults.learning_rate": 0.2},
+            [0.2, 0.2, 0.8, 0.2],
+        ),
+    ],
+)
+def test_an_override_wins_everywhere_and_changes_no_other_agent(write, changes, rates):
+    experiment = prepare(write("e.toml", SPECIAL), None, None, None, changes)
+    for source in (experiment, write("stored.toml", experiment.to_toml())):
+        assert [c.runnable.agent.learning_rate for c in configurations(source)] == rates
+
+
+@pytest.mark.parametrize(
+    ("table", "agent", "rule"),
+    [
+        ("[agents.Maxmin]", "DQN", "Maxmin"),
+        ('[agents."Adaptive TQC"]\ntype = "dqn"', "DQN", "AdaptiveTQC"),
+        ("[agents.rainbow]\nrule = 'ebql'", "Rainbow", "EBQL"),
+        ("[agents.TQC]\nRule = 'dql'", "DQN", "DQL"),
+        ("[agents.Sarsa]\nsweep.type = ['tabular']", "Tabular", "QL"),
+        ("[agents.EBQL2]", "DQN", "QL"),
+    ],
+)
+def test_a_label_that_names_a_rule_or_an_agent_means_it(write, table, agent, rule):
+    text = f"steps = 1\nenv.name = 'chain'\ndefaults.type = 'dqn'\n{table}"
+    (only,) = configurations(write("e.toml", text))
+    found = only.runnable.agent
+    assert (type(found).__name__, type(found.rule).__name__) == (agent, rule)
+
+
+def test_a_label_means_its_rule_in_a_study_and_in_an_override_too():
+    study = jb.Experiment(kind="estimators", agents={"DQN": {}}).override({"agents.REDQ": {}})
+    assert [c.settings["agent"]["rule"] for c in configurations(study)] == ["ql", "redq"] * 2
+
+
+def test_defaults_fill_no_field_of_an_object(write):
+    experiment = jb.Experiment(
+        steps=1,
+        env="gymnax/Pendulum-v1",
+        defaults={"learning_rate": 0.5, "max_gradient_norm": 3},
+        agents={"Given": jb.agents.TD3(), "Typed": {"learning_rate": "Auto"}},
+    )
+    for source in (experiment, write("e.toml", experiment.to_toml())):
+        agents = [c.runnable.agent for c in configurations(source)]
+        assert [(a.learning_rate, a.max_gradient_norm) for a in agents] == [(1e-3, None), (1e-3, 3)]

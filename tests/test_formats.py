@@ -13,6 +13,7 @@ from jaxrl_bias.report.cautions import banners
 from jaxrl_bias.report.final import final_table
 from jaxrl_bias.report.page import write_report
 from jaxrl_bias.results import store
+from jaxrl_bias.results.summary import summary_csv
 
 STORED = Path(__file__).parent / "stored"
 TABLES, DEEP = STORED / "format_1", STORED / "format_1_deep"
@@ -22,7 +23,7 @@ def test_tabular_results_of_format_one_open_as_they_were(tmp_path):
     dataset = jb.load(TABLES)
     assert dataset["agent"].values.tolist() == ["QL", "EBQL", "EBQL"]
     np.testing.assert_array_equal(dataset["members"], [np.nan, 2, 3])
-    assert store.summary_csv(dataset) == (TABLES / "summary.csv").read_bytes()
+    assert summary_csv(dataset) == (TABLES / "summary.csv").read_bytes()
     assert "EBQL" in write_report(dataset, tmp_path).read_text(encoding="utf-8")
     xr.testing.assert_equal(jb.merge(TABLES, out=tmp_path / "again", report=False), dataset)
 
@@ -77,7 +78,7 @@ def test_a_users_metric_is_not_taken_for_one_that_is_built_in_since(tmp_path):
     raw = xr.load_dataset(TABLES / "results.nc")
     raw = raw.rename({n: n.replace("target_rmse", "regret") for n in raw if "target_rmse" in n})
     raw.attrs["metrics"] = raw.attrs["metrics"].replace("target_rmse", "regret")
-    store.write_dataset(tmp_path / "results.nc", raw)
+    (tmp_path / "results.nc").write_bytes(store.to_bytes(raw))
     assert "legacy_regret" in json.loads(jb.load(tmp_path).attrs["metrics"])
     assert jb.compare(tmp_path).metric == "optimal_action"
 

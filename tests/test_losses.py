@@ -5,6 +5,7 @@ import pytest
 
 import jaxrl_bias as jb
 from jaxrl_bias import losses
+from jaxrl_bias.core.errors import UserError
 
 
 def test_tqc_target_by_hand():
@@ -69,3 +70,17 @@ def test_categorical_projection_by_hand():
         jnp.array([-7.0, 0.0, 0.25]), jnp.array([0.1, 0.5, 0.4]), jnp.array([-1.0, 0.0, 1.0])
     )
     np.testing.assert_allclose(projected, [0.1, 0.8, 0.1], atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda z: losses.tqc_target(z, jnp.ones((4, 1)), 0.9), r"reward: the batch is \[4\]"),
+        (lambda z: losses.tqc_target(z[0, 0], 1, 0.9), r"next_atoms .* got \[5\]"),
+        (lambda z: losses.quantile_huber(z, jnp.ones((4, 10)), jnp.ones(8)), "weights"),
+        (lambda z: losses.quantile_huber(z, jnp.ones((3, 10)), jnp.ones(10)), "atoms: the batch"),
+    ],
+)
+def test_shapes_that_do_not_fit_are_refused_by_name(call, message):
+    with pytest.raises(UserError, match=message):
+        call(jnp.ones((4, 2, 5)))

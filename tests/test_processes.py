@@ -35,10 +35,9 @@ name, count, number = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 real, calls = getattr(os, name), []
 
 def counted(*args, **kwargs):
-    if name == "fsync" or "wave-" in str(args[0]):
-        calls.append(name)
-        if len(calls) == count:
-            os.kill(os.getpid(), number)
+    calls.append(name)
+    if len(calls) == count:
+        os.kill(os.getpid(), number)
     return real(*args, **kwargs)
 
 setattr(os, name, counted)
@@ -47,6 +46,18 @@ sys.argv[1:] = ["run", "e.toml", "--no-report"]
 main()
 """
 ONE_DEVICE = {"JAX_NUM_CPU_DEVICES": "1"}
+
+
+def cluster_of(hosts):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    return {
+        "JAX_COORDINATOR_ADDRESS": address,
+        "JAX_COORDINATOR_BIND_ADDRESS": address,
+        "JAX_NUM_PROCESSES": str(hosts),
+        **ONE_DEVICE,
+    }
 
 
 HOLLOW = """
@@ -126,19 +137,19 @@ def test_help_needs_no_jax_and_importing_changes_none_of_its_settings(spawn):
 @pytest.mark.parametrize(
     ("text", "deaths"),
     [
-        # fsync ends each of our own writes, and rename commits one of orbax's.
+        # fsync ends the writing of a file, and replace puts it in its place.
         (
             TABULAR,
             [
-                ("fsync", 4, signal.SIGKILL),
-                ("rename", 3, signal.SIGKILL),
+                ("fsync", 9, signal.SIGKILL),
+                ("replace", 10, signal.SIGKILL),
                 ("fsync", 5, signal.SIGINT),
             ],
         ),
         (
             DEEP,
             [
-                ("rename", 3, signal.SIGKILL),
+                ("replace", 9, signal.SIGKILL),
                 ("fsync", 3, signal.SIGTERM),
                 ("fsync", 4, signal.SIGKILL),
             ],
@@ -164,13 +175,14 @@ def test_a_killed_sweep_resumes_to_the_uninterrupted_result(write, spawn, comman
     assert sorted(path.name for path in Path("results/e").glob("[!.]*")) == [
         "experiment.toml",
         "results.nc",
+        "states",
         "summary.csv",
     ]
 
 
 def test_four_devices_and_two_hosts_give_what_one_device_does(write, spawn, command):
     write("e.toml", TABULAR.replace("1e-4", "1").replace("seconds = 0", "seconds = 1e6"))
-    expected = jb.run("e.toml", report=False)
+    expected, totals = jb.run("e.toml", report=False), []
 
     # Stopped on four devices, and finished on one.
     saving = ["--set", "checkpoint_seconds=0", "--out", "four"]
@@ -181,15 +193,7 @@ def test_four_devices_and_two_hosts_give_what_one_device_does(write, spawn, comm
     assert "unfinished" in command("report", "four")
     xr.testing.assert_allclose(jb.run("e.toml", out="four", report=False), expected, atol=1e-6)
 
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    cluster = {
-        "JAX_COORDINATOR_ADDRESS": address,
-        "JAX_COORDINATOR_BIND_ADDRESS": address,
-        "JAX_NUM_PROCESSES": "2",
-        **ONE_DEVICE,
-    }
+    cluster = cluster_of(2)
     script = DYING.replace(
         '"--no-report"',
         '"--no-report", "--distributed", "--out", "two", "--set", "checkpoint_seconds=0"',
@@ -205,3 +209,50 @@ def test_four_devices_and_two_hosts_give_what_one_device_does(write, spawn, comm
     assert "on 2 hosts" in jb.load("two").attrs["device"]
     xr.testing.assert_allclose(jb.load("two"), expected, atol=1e-6)
     assert np.isfinite(expected["bias"]).all()
+
+    # The final states of two hosts, and of four devices, go on here on one.
+    longer, *gone_on = (
+        jb.run("e.toml", episodes=600, out=out, report=False, progress=totals.append)
+        for out in ("fresh", "two", "four")
+    )
+    assert {progress.total for progress in totals} == {14 * 600, 14 * 300}
+    assert totals[-1].total == 14 * 300
+    for dataset in gone_on:
+        xr.testing.assert_allclose(dataset, longer, atol=1e-6)
+
+
+def test_a_study_resumes_after_a_kill_reuses_its_cases_and_calls_back(write, spawn, caplog):
+    rules = {"TQC": {"members": 2, "atoms": 5, "sweep": {"drop": [0, 2]}}}
+    small = {"steps": 60, "records": 6, "seeds": 2, "task.widths": [8], "agents": rules}
+    study = jb.Experiment.load("tqc_toy").override(small | {"checkpoint_seconds": 0})
+    write("e.toml", study.override({"name": "e"}).to_toml())
+    assert spawn("-c", DYING, "fsync", 9, int(signal.SIGKILL), **ONE_DEVICE).wait() == -9
+
+    records = []
+    with caplog.at_level("INFO", "jaxrl_bias"):
+        resumed = jb.run("e.toml", report=False, callback=records.append)
+    assert "Resuming" in caplog.text
+    xr.testing.assert_equal(resumed, jb.run("e.toml", out="whole", report=False))
+    assert records[-1][:5] == ("TQC", "task", {"drop": 2}, 60, 2)
+    assert records[-1].metrics["bias"] == resumed["bias_mean"][1, -1]
+
+    records.clear()
+    more = {"agents.TQC.sweep.drop": [0, 1, 2]}
+    jb.run("e.toml", set=more, report=False, callback=records.append)
+    assert {record.settings["drop"] for record in records} == {1}
+    longer, fresh = (
+        jb.run("e.toml", set=more, steps=120, out=out, report=False, callback=records.append)
+        for out in ("results/e", "whole2")
+    )
+    assert {record.time for record in records[6:15]} == {80, 100, 120}
+    xr.testing.assert_allclose(longer, fresh, rtol=1e-5)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_stops_a_distributed_run_that_is_compiling(write, spawn, number):
+    write("e.toml", DEEP)
+    arguments = "-m", "jaxrl_bias", "run", "e.toml", "--distributed"
+    host = spawn(*arguments, JAX_PROCESS_ID="0", **cluster_of(1))
+    assert any(line == "Compiling\n" for line in host.stdout)
+    host.send_signal(number)
+    assert host.wait() == -number

@@ -11,7 +11,7 @@ import pandas as pd
 from test_figures import NAN, around, dataset, result
 
 from jaxrl_bias.experiment.seeds import Seeds
-from jaxrl_bias.report.figures.plates import agent_plates
+from jaxrl_bias.report.figures.agents import agent_figures
 from jaxrl_bias.report.page import write_report
 from jaxrl_bias.report.tables import plain_table
 
@@ -83,15 +83,15 @@ def test_the_figures_follow_what_was_swept_and_measured():
         for members in (2, 5)
         for drop in (0, 1)
     ])  # fmt: skip
-    plates = {plate.name: plate.figure for plate in agent_plates(results)}
+    drawings = {drawing.name: drawing.figure for drawing in agent_figures(results)}
     sweeps = ["map_rmse", "map_return", "sweep_members", "sweep_drop"]
-    assert list(plates) == ["overview", "by_start", *sweeps, "diagnostics"]
-    assert [ax.get_ylabel() for ax in plates["overview"].axes] == [
+    assert list(drawings) == ["overview", "by_start", *sweeps, "diagnostics"]
+    assert [ax.get_ylabel() for ax in drawings["overview"].axes] == [
         "Bias",
         "RMSE",
         "Training return",
     ]
-    assert len(plates["diagnostics"].axes[0].lines) == 4 * 4
+    assert len(drawings["diagnostics"].axes[0].lines) == 4 * 4
 
 
 def printed(title="", **columns):

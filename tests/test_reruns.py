@@ -12,7 +12,7 @@ import xarray as xr
 import jaxrl_bias as jb
 from jaxrl_bias.engine.sweep import Sweep
 from jaxrl_bias.experiment.expansion import expand
-from jaxrl_bias.results import store
+from jaxrl_bias.results.directory import Directory
 
 FILE = """
 episodes = 20
@@ -33,6 +33,11 @@ def run(**options):
 
 def assert_same(a, b):
     xr.testing.assert_allclose(a, b, atol=1e-6)
+
+
+def identity(experiment):
+    with experiment.reading_code():
+        return Sweep(expand(experiment)).identity
 
 
 def test_only_what_is_new_is_computed(write):
@@ -151,7 +156,10 @@ def test_merged_jobs_equal_one_job(write):
 
 def test_a_second_writer_is_refused(write):
     write("e.toml", FILE)
-    with store.locked(OUT), pytest.raises(jb.UserError, match="being written by another process"):
+    with (
+        Directory(OUT).locked(),
+        pytest.raises(jb.UserError, match="being written by another process"),
+    ):
         run()
 
 
@@ -165,7 +173,7 @@ def test_a_full_disk_leaves_the_last_good_state(write, monkeypatch):
         patched.setattr(os, "fsync", full)
         run(seeds=8)
     xr.testing.assert_equal(jb.load(OUT), first)
-    assert not list(OUT.rglob("*.partial"))
+    assert not list(OUT.rglob(".*.jaxrl_bias"))
     assert run(seeds=8)[1] == 8
 
 
@@ -191,7 +199,7 @@ def test_closures_and_a_notebooks_globals_decide_reuse_too():
             {"agents": {"A": {"type": "dqn", "learning_rate": lambda count: rate}}},
         ]
         base = {"steps": 5, "env": "chain", "agents": {"A": {}}}
-        return np.array([Sweep(expand(jb.Experiment(**base | v))).identity for v in variants])
+        return np.array([identity(jb.Experiment(**base | v)) for v in variants])
 
     before = fingerprints(0.1)
     scale[0] = 2.0

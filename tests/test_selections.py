@@ -62,7 +62,7 @@ def confirmed(best):
     return (
         str(grid.seeds),
         grid.configurations[0].schedule.length,
-        [(c.label, c.parts["env"].std, c.runnable.agent.epsilon) for c in grid.configurations],
+        [(c.label, c.env.std, c.runnable.agent.epsilon) for c in grid.configurations],
     )
 
 

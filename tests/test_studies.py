@@ -10,7 +10,7 @@ from jaxrl_bias import estimators, rules
 from jaxrl_bias.analysis.intervals import medians
 from jaxrl_bias.core.errors import UserError
 from jaxrl_bias.experiment.document import Experiment
-from jaxrl_bias.report.figures.studies import study_plates
+from jaxrl_bias.report.figures.studies import study_figures
 from jaxrl_bias.report.figures.style import styled
 from jaxrl_bias.report.final import final_table
 from jaxrl_bias.results import store
@@ -52,12 +52,12 @@ def write_lab(folder, code=MINE):
 
 
 def drawn(dataset):
-    """The names of the plates, each of which has been rendered."""
+    """The names of the drawings, each of which has been rendered."""
     with styled():
-        plates = list(study_plates(dataset))
-        for plate in plates:
-            plate.figure.savefig(io.BytesIO(), format="svg")
-    return [plate.name for plate in plates]
+        drawings = list(study_figures(dataset))
+        for drawing in drawings:
+            drawing.figure.savefig(io.BytesIO(), format="svg")
+    return [drawing.name for drawing in drawings]
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +127,7 @@ def test_the_identity_follows_seeds_settings_and_the_users_code(tmp_path):
 
 
 def test_the_labs_summary_table_and_figures(lab, folder):
-    summary = pd.read_csv(folder / store.SUMMARY)
+    summary = pd.read_csv(folder / "summary.csv")
     assert len(summary) == 4 * 3 * 2 * 2
     assert set(summary["seeds"]) == {20_000}
     table = final_table(lab).set_index(["agent", "env"])

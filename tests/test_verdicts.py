@@ -9,8 +9,8 @@ from test_figures import NAN, around, dataset, result
 
 import jaxrl_bias as jb
 from jaxrl_bias.report.cautions import banners
+from jaxrl_bias.report.figures.agents import agent_figures
 from jaxrl_bias.report.figures.maps import find_leads
-from jaxrl_bias.report.figures.plates import agent_plates
 from jaxrl_bias.report.final import final_table
 from jaxrl_bias.results.moments import Moments
 
@@ -50,8 +50,8 @@ def test_values_that_hardly_move_are_not_called_unbiased(tmp_path):
 def test_the_report_shows_no_error_that_cancels_between_chains(with_a_frozen_agent):
     table = final_table(with_a_frozen_agent)
     assert list(table)[2:5] == ["regret", "absolute_bias", "rmse"] and "bias" not in table
-    plates = {plate.name: plate.figure for plate in agent_plates(with_a_frozen_agent)}
-    titles = [ax.get_ylabel() for name in ("overview", "diagnostics") for ax in plates[name].axes]
+    drawings = {drawing.name: drawing.figure for drawing in agent_figures(with_a_frozen_agent)}
+    titles = [ax.get_ylabel() for name in ("overview", "diagnostics") for ax in drawings[name].axes]
     assert titles[:3] == ["Regret", "Absolute bias", "RMSE"]
     assert not {"Bias", "Value error", "Target bias"} & set(titles)
     assert "start states cancel" in note_of(jb.plot(with_a_frozen_agent, "bias", axes()))
@@ -108,7 +108,7 @@ def test_a_figure_over_fewer_runs_says_how_many():
     for plot, *more in ((jb.plot,), (jb.plot_sweep, "members"), (jb.plot_map, "members", "std")):
         assert "as few as 2 of 3 runs" in note_of(plot(results, "return", *more, ax=axes()))
     assert not note_of(jb.plot(results, "return", axes(), agent="A"))
-    overview = next(agent_plates(results)).figure
+    overview = next(agent_figures(results)).figure
     assert "2 of 3" in " ".join(overview.legends[0].get_title().get_text().split())
     comparison = str(jb.compare(results, window="end"))
     assert "2 of 3" in comparison and "B members=2 on chain std=1 (1 of 3)" in comparison

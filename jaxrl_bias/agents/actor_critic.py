@@ -26,7 +26,7 @@ from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.randomness import branch
 from jaxrl_bias.core.settings import AUTO, Count, Fraction, Positive, Scalar
 from jaxrl_bias.envs.base import Environment
-from jaxrl_bias.rules import REDQ, TQC, Maxmin, Rule
+from jaxrl_bias.rules import Maxmin, Rule
 
 _SMALL_TASK = 8  # fewer observed numbers than this, as in Pendulum
 
@@ -66,9 +66,9 @@ class ActorCritic(ReplayAgent):
             )
         agent = agent.with_defaults(
             actor_widths=(256, 256),
-            critic_widths=(512, 512, 512) if isinstance(self.rule, TQC) else (256, 256),
+            critic_widths=self.rule.agent_defaults.get("critic_widths", (256, 256)),
             learning_rate=3e-4,
-            updates_per_step=20 if isinstance(self.rule, REDQ) else 1,
+            updates_per_step=self.rule.agent_defaults.get("updates_per_step", 1),
         )
         agent.require_room(env)
         return agent

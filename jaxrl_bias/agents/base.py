@@ -97,6 +97,10 @@ class Agent(Settings):
         leaves = jax.tree.leaves(self.parameters(state))
         return jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
 
+    def trimmed(self, state: Any, env: Environment, steps: int) -> Any:
+        """A new state without the rows that so many steps cannot fill. It learns just the same."""
+        return state
+
     def update_bytes(self, state: Any, env: Environment) -> int:
         """About what learning takes beside the state, from the state's shapes."""
         return bytes_of(state)

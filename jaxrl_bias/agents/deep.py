@@ -108,6 +108,9 @@ class ReplayAgent(NetworkAgent):
     ) -> Any:
         return state._replace(rows=self.replay(env).add(state.rows, transition, step))
 
+    def trimmed(self, state: Any, env: Environment, steps: int) -> Any:
+        return state._replace(rows=self.replay(env).trimmed(state.rows, steps))
+
     def interrupt(self, state: Any, env: Environment, step: Array) -> Any:
         return state._replace(rows=self.replay(env).interrupt(state.rows, step))
 

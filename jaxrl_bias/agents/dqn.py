@@ -22,7 +22,6 @@ from jaxrl_bias.core.control import select
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.settings import AUTO, Count, Fraction, NonNegative, Positive, Scalar
 from jaxrl_bias.envs.base import Environment
-from jaxrl_bias.rules import EBQL
 from jaxrl_bias.rules.shapes import is_linear
 
 # Ours for small tasks, Young and Tian's for MinAtar, and the EBQL authors' for Atari.
@@ -98,7 +97,8 @@ class DQN(ReplayAgent):
         if self.categorical and self.support is None:
             agent = agent.replace(support=widened(agent.support, env))
         epsilon = 0.01 if agent.optimizer in ("rmsprop", "centered_rmsprop") else 1e-8
-        agent = agent.with_defaults(double=isinstance(self.rule, EBQL), optimizer_epsilon=epsilon)
+        double = self.rule.agent_defaults.get("double", False)
+        agent = agent.with_defaults(double=double, optimizer_epsilon=epsilon)
         agent.require_room(env)
         return agent
 
@@ -125,6 +125,11 @@ class DQN(ReplayAgent):
         return DQNState(
             self.with_optimizer(parameters), parameters, self.replay(env).init(), priorities
         )
+
+    def trimmed(self, state: DQNState, env: Environment, steps: int) -> DQNState:
+        rows = steps + self.replay(env).depth  # `observe` clears a priority that far ahead
+        priorities = state.priorities and state.priorities.trimmed(rows)
+        return super().trimmed(state, env, steps)._replace(priorities=priorities)
 
     def parameters(self, state: DQNState) -> Any:
         return state.online.parameters
@@ -315,7 +320,7 @@ class Rainbow(DQN):
 
 
 def _only(learns: Array, new: Trained, old: Trained) -> Trained:
-    """Hold still the members that do not learn, which an optimiser's momentum would move."""
+    """Leave unchanged the members that do not learn. The optimiser's momentum would move them."""
 
     def keep(path: Any, new: Array, old: Array) -> Array:
         if jax.tree_util.DictKey("members") not in path or new.shape[:1] != learns.shape:

@@ -104,8 +104,8 @@ def _matmul(x: Array, kernel: Array) -> Array:
 
 
 def _matmul_backward(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
-    # JAX's own rule computes the kernel's gradient transposed, and an optimiser that has to read
-    # it across the grain takes longer than the matmuls do.
+    # JAX's own rule computes the kernel's gradient transposed. The optimiser would then read it
+    # out of memory order, which takes longer than the matmuls do.
     x, kernel = inputs
     batch = tuple(range(x.ndim - 1))
     return gradient @ kernel.T, jnp.tensordot(x, gradient, (batch, batch))

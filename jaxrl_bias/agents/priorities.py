@@ -22,6 +22,11 @@ class Priorities(NamedTuple):
             nodes.append(-(-nodes[-1] // _BRANCHES))
         return cls(tuple(jnp.zeros((count, _BRANCHES)) for count in nodes), jnp.ones(()))
 
+    def trimmed(self, rows: int) -> "Priorities":
+        """Only the nodes above the first `rows`. Every level stays, and so every draw does."""
+        nodes = (rows // _BRANCHES ** (height + 1) + 1 for height in range(len(self.levels)))
+        return self._replace(levels=tuple(x[:n] for x, n in zip(self.levels, nodes, strict=True)))
+
     def set(self, rows: Array, priorities: Array) -> "Priorities":
         levels, sums = [], priorities
         for level in self.levels:

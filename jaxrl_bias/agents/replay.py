@@ -64,6 +64,11 @@ class Replay:
             ),
         )
 
+    def trimmed(self, rows: Rows, steps: int) -> Rows:
+        """Only the rows that the first `steps` steps write and read. Their numbers stay."""
+        last_frames = rows.last_frames[: steps // self.time_limit + 1]
+        return jax.tree.map(lambda x: x[:steps], rows)._replace(last_frames=last_frames)
+
     def add(self, rows: Rows, transition: Transition, step: Array) -> Rows:
         ending = jnp.select(
             [transition.terminated, transition.over], [TERMINATED, TRUNCATED], GOES_ON

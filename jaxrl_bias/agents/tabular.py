@@ -196,7 +196,7 @@ class Sarsa(Tabular):
             state, env, following, 1 + (following == transition.observation), plan_key
         )
         state = self._update(state, env, transition, jnp.arange(env.spaces.actions) == action, key)
-        # A waiting run is always between episodes, and has no plan to keep.
+        # A run that waits for the others is between episodes, so it has no next action.
         planned = jnp.where(transition.over | jnp.logical_not(transition.active), -1, action)
         return state._replace(planned=planned)
 

@@ -30,8 +30,8 @@ from jaxrl_bias.experiment.axes import Section
 from jaxrl_bias.experiment.document import Experiment
 from jaxrl_bias.experiment.precedence import DEFAULTS, keep_only, subsection
 from jaxrl_bias.experiment.seeds import Seeds
-from jaxrl_bias.results import store
 from jaxrl_bias.results.dataset import infinite_runs, swept_names, time_axis
+from jaxrl_bias.results.directory import EXPERIMENT
 from jaxrl_bias.results.migration import legacy_note
 from jaxrl_bias.results.naming import config_labels, panel_labels, setting_title, value_text
 from jaxrl_bias.results.subsets import selection_note
@@ -207,7 +207,7 @@ def _confirmation(dataset: xr.Dataset, winners: pd.DataFrame, seeds: Seeds) -> E
     )
     file = dataset.encoding.get("source")
     folder = Path(file).parent if file else Path("results", dataset.attrs.get("name", ""))
-    tuning = Experiment.stored(dataset.attrs["experiment"], folder / store.EXPERIMENT)
+    tuning = Experiment.stored(dataset.attrs["experiment"], folder / EXPERIMENT)
     name, envs = f"{tuning.name}_confirmation", winners["env"].unique().tolist()
     changes: Section = {
         "name": f"{name}_again" if name == folder.name else name,

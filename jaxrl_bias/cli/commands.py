@@ -166,14 +166,19 @@ def _show(dataset: Any, folder: Path, has_report: bool) -> None:
     from jaxrl_bias.report.cautions import banners
     from jaxrl_bias.report.final import final_table
     from jaxrl_bias.report.tables import plain_table
-    from jaxrl_bias.results import store
+    from jaxrl_bias.results.directory import CHECKPOINT, REPORT
+    from jaxrl_bias.results.store import RESULTS
 
     unfinished = "" if dataset.attrs["complete"] else " (unfinished)"
     title = f"{dataset.attrs['name']}{unfinished}: last record, with 95% intervals"
     print(plain_table(title, final_table(dataset), shutil.get_terminal_size().columns))
     for heading, detail in banners(dataset):
         print(f"\n{heading} {detail}")
-    print(f"\nReport: {folder / store.REPORT}" if has_report else f"\nResults: {folder}")
+    if (folder / CHECKPOINT / RESULTS).exists():
+        print(
+            f"\nA later sweep here is unfinished. Its results so far are in {folder / CHECKPOINT}"
+        )
+    print(f"\nReport: {folder / REPORT}" if has_report else f"\nResults: {folder}")
 
 
 def _fail(message: str, status: int) -> None:

@@ -30,6 +30,7 @@ def start_jax(distributed: bool = False) -> None:
     defaults = {
         "JAX_COMPILATION_CACHE_DIR": str(platformdirs.user_cache_path("jaxrl_bias") / "xla"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "JAX_ENABLE_PREEMPTION_SERVICE": "false",  # it would swallow SIGTERM
     }
     if "device_count" not in os.environ.get("XLA_FLAGS", ""):
         defaults["JAX_NUM_CPU_DEVICES"] = str(usable_cores())

@@ -101,12 +101,18 @@ def select(condition: Scalar, if_true: T, if_false: T) -> T:
 
 
 def strongly_typed(tree: T) -> T:
-    """Python scalars and weak types as plain arrays, so that a state keeps one type for good."""
+    """Python scalars and weak types as plain arrays, so that a state never changes its types."""
     return jax.tree.map(lambda x: jnp.asarray(x, canonicalize_dtype(jnp.result_type(x))), tree)
 
 
 @contextmanager
-def in_float32() -> Iterator[None]:
-    """Compute in 32 bits even where a user has enabled 64, so that a seed means one run."""
-    with jax.enable_x64(False):
+def reproducible() -> Iterator[None]:
+    """JAX's own defaults for types and random draws, so that a seed means one run everywhere."""
+    with (
+        jax.enable_x64(False),
+        jax.default_prng_impl("threefry2x32"),
+        jax.threefry_partitionable(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
         yield

@@ -35,7 +35,8 @@ def child(key: Array, index: Array | int) -> Array:
     """
     # Affine maps do not commute, so child i of child j is not child j of child i.
     factor = _BRANCH * (2 * jnp.uint32(index) + 1)
-    return jax.random.wrap_key_data(jax.random.key_data(key) * factor + _GOLDEN)
+    impl = jax.random.key_impl(key)
+    return jax.random.wrap_key_data(jax.random.key_data(key) * factor + _GOLDEN, impl=impl)
 
 
 def branch(key: Array, count: int) -> list[Array]:

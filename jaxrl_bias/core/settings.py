@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 import typing
 from typing import Annotated, Any, ClassVar, Self, dataclass_transform
 
@@ -33,22 +34,31 @@ class Settings:
     """
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+    _flax_dataclass: ClassVar[bool]
 
     def __init_subclass__(cls) -> None:
-        # A new default for an inherited field needs no annotation, and keeps the field's range.
+        # A new default for an inherited field needs no annotation.
         inherited = {
-            name: hint
-            for base in cls.__bases__
-            if dataclasses.is_dataclass(base)
-            for name, hint in field_hints(base).items()
-            if name in vars(cls)
+            name: hint for name, hint in _inherited_hints(cls).items() if name in vars(cls)
         }
-        cls.__annotations__ = {**cls.__annotations__, **inherited}
+        cls.__annotations__ = inherited | cls.__annotations__
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        # Out of habit, users add @flax.struct.dataclass or @dataclass(frozen=True). The first
+        # passes over a class with this mark, and the second needs these two methods to be free.
+        cls._flax_dataclass = True
+        del cls.__setattr__, cls.__delattr__
         jax.tree_util.register_pytree_with_keys(cls, _flatten, functools.partial(_unflatten, cls))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise dataclasses.FrozenInstanceError(f"settings are frozen; use .replace({name}=...)")
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+    @classmethod
+    def origin(cls) -> Any:
+        """What a file must name to get this class: the class, or an object that it is made from."""
+        return cls
 
     def with_defaults(self, **defaults: Any) -> Self:
         """Fill the fields that are still None."""
@@ -64,11 +74,31 @@ def field_hints(cls: type) -> dict[str, Any]:
 
 @functools.cache
 def _field_hints(cls: Any) -> dict[str, Any]:
-    hints = typing.get_type_hints(cls, include_extras=True)
-    return {
-        field.name: hints[field.name] | None if field.default is AUTO else hints[field.name]
-        for field in dataclasses.fields(cls)
-    }
+    hints, inherited = typing.get_type_hints(cls, include_extras=True), _inherited_hints(cls)
+    found = {}
+    for field in dataclasses.fields(cls):
+        hint = hints[field.name]
+        if hint in map(_without_range, options_of(inherited.get(field.name))):
+            hint = inherited[field.name]  # `members: int = 3` only repeats the type
+        if not field.metadata.get("pytree_node", True):  # Flax's word for static
+            hint = Annotated[hint, STATIC]
+        found[field.name] = hint | None if field.default is AUTO else hint
+    return found
+
+
+def _inherited_hints(cls: type) -> dict[str, Any]:
+    bases = filter(dataclasses.is_dataclass, reversed(cls.__bases__))
+    return {name: hint for base in bases for name, hint in _field_hints(base).items()}
+
+
+def _without_range(hint: Any) -> Any:
+    return hint.__origin__ if typing.get_origin(hint) is Annotated else hint
+
+
+def options_of(hint: Any) -> tuple[Any, ...]:
+    """The types of a union, or the one type."""
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return typing.get_args(hint) if is_union else (hint,)
 
 
 def field_values(settings: Settings) -> dict[str, Any]:

@@ -3,38 +3,46 @@
 import functools
 import math
 import operator
-import types
 import typing
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, TypeVar
 
+import chex
 import jax
 import msgspec
 import numpy as np
 
 from jaxrl_bias.core.errors import UserError, located, match_name, require
-from jaxrl_bias.core.settings import Settings, field_hints, field_values
+from jaxrl_bias.core.settings import Settings, field_hints, field_values, options_of
 
 S = TypeVar("S", bound=Settings)
 
+AUTO_TEXT = "auto"
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _DATA = (bool, int, float, str, list, dict, type(None))
 
 
 def accepts_code(hint: Any) -> bool:
     """Whether a field may hold a user's own object, which a file names as `module:name`."""
-    return any(typing.get_origin(option) is Callable for option in _options(hint))
+    return any(typing.get_origin(option) is Callable for option in options_of(hint))
+
+
+def can_be_auto(hint: Any) -> bool:
+    """Whether a file may leave a field to its agent or task, by the word "auto"."""
+    return type(None) in options_of(hint) and str not in options_of(hint)
 
 
 def convert(value: Any, hint: Any) -> Any:
     """`value` as the type `hint`, or a `UserError` that says what is allowed."""
-    if jax.Array in _options(hint) and value is not None:
+    if isinstance(value, str) and value.casefold() == AUTO_TEXT and can_be_auto(hint):
+        return None
+    if jax.Array in options_of(hint) and value is not None:
         return _numeric_array(value)
     plain = _plain(value)
     if accepts_code(hint) and not isinstance(plain, _DATA):
         return value
-    options = [option for option in _options(hint) if not accepts_code(option)]
+    options = [option for option in options_of(hint) if not accepts_code(option)]
     for option in options:
         if typing.get_origin(option) is Literal and isinstance(plain, str):
             plain = match_name(plain, typing.get_args(option), "value")
@@ -48,21 +56,21 @@ def convert(value: Any, hint: Any) -> Any:
 
 
 def match_keys(
-    table: Mapping[str, Any], known: Collection[str], kind: str = "key"
+    given: Mapping[str, Any], known: Collection[str], kind: str = "key"
 ) -> dict[str, Any]:
-    """`table` with each key in its proper spelling."""
+    """`given` with each key in its proper spelling."""
     matched = {}
-    for key, value in table.items():
+    for key, value in given.items():
         name = match_name(key, known, kind)
         require(name not in matched, f"{name} is given twice")
         matched[name] = value
     return matched
 
 
-def convert_table(table: Mapping[str, Any], hints: Mapping[str, Any]) -> dict[str, Any]:
-    """`convert` each value of a table, under its key's proper spelling."""
+def convert_table(given: Mapping[str, Any], hints: Mapping[str, Any]) -> dict[str, Any]:
+    """`convert` each value, under its key's proper spelling."""
     converted = {}
-    for name, value in match_keys(table, hints).items():
+    for name, value in match_keys(given, hints).items():
         with located(name):
             converted[name] = convert(value, hints[name])
     return converted
@@ -88,6 +96,27 @@ def validated(settings: S) -> S:
     return settings
 
 
+def require_shape(name: str, array: Any, shape: tuple[Any, ...]) -> None:
+    """`None` in `shape` is an axis of any size, and `...` is any number of them."""
+    try:
+        chex.assert_shape(array, shape)
+    except AssertionError:
+        wanted = ", ".join("..." if n is ... else "any" if n is None else str(n) for n in shape)
+        raise UserError(f"{name}: expected [{wanted}], got {list(array.shape)}") from None
+
+
+def require_batch(batch: tuple[int, ...], **arrays: Any) -> None:
+    """Refuse what would enlarge the batch in silence, as rewards of shape [batch, 1] would."""
+    for name, array in arrays.items():
+        try:
+            chex.assert_is_broadcastable(np.shape(array), batch)
+        except AssertionError:
+            shape = list(np.shape(array))
+            raise UserError(
+                f"{name}: the batch is {list(batch)}, and {shape} does not fit it"
+            ) from None
+
+
 def is_concrete(tree: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
@@ -95,11 +124,6 @@ def is_concrete(tree: Any) -> bool:
 def eagerly(tree: Any) -> AbstractContextManager[Any]:
     """If `tree` is concrete, what is computed inside is too, even under a user's own jit."""
     return jax.core.eval_context() if is_concrete(tree) else nullcontext()
-
-
-def _options(hint: Any) -> tuple[Any, ...]:
-    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    return typing.get_args(hint) if is_union else (hint,)
 
 
 def _plain(value: Any) -> Any:

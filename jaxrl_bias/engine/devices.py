@@ -30,12 +30,9 @@ def describe() -> str:
 def free_memory() -> int:
     """The free bytes of each accelerator, or of all of a host's CPU devices."""
     stats = jax.local_devices()[0].memory_stats()
-    free = (
-        _free_host_memory()
-        if on_cpu() or not stats
-        else stats["bytes_limit"] - stats["bytes_in_use"]
-    )
-    return int(min(gather(free)))
+    if on_cpu() or not stats:
+        return free_host_memory()
+    return int(min(gather(stats["bytes_limit"] - stats["bytes_in_use"])))
 
 
 def gather(number: float) -> list[float]:
@@ -63,8 +60,8 @@ def place(tree: T, sharding: Any) -> T:
     )
 
 
-def _free_host_memory() -> int:
-    """What the machine has free, within any cap from a container or a cluster's scheduler."""
+def free_host_memory() -> int:
+    """What every host has free, within any cap from a container or a cluster's scheduler."""
     free = [psutil.virtual_memory().available]
     memberships = Path("/proc/self/cgroup")
     for line in memberships.read_text().splitlines() if memberships.exists() else []:
@@ -74,4 +71,4 @@ def _free_host_memory() -> int:
             for file in (folder / "memory.max", folder / "memory.limit_in_bytes"):
                 if file.exists() and (limit := file.read_text().strip()).isdigit():
                     free.append(int(limit) - psutil.Process().memory_info().rss)
-    return min(free)
+    return int(min(gather(min(free))))

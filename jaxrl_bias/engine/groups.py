@@ -2,9 +2,9 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +12,48 @@ import numpy as np
 from jax import Array
 
 from jaxrl_bias.core.errors import located
-from jaxrl_bias.experiment.expansion import Configuration
+from jaxrl_bias.core.tracing import bytes_of
+from jaxrl_bias.experiment.arrays import LARGE
+from jaxrl_bias.experiment.expansion import Configuration, Grid
+from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.training.runnable import Footprint, Metrics, Runnable, in_order
 from jaxrl_bias.training.schedule import Schedule
 
 
-@dataclass(frozen=True, eq=False)
+class Stacked(NamedTuple):
+    """One leaf of a group's runnables. A large array that several have is held only once."""
+
+    values: Any  # along the first axis
+    rows: Any  # [configurations]: which is whose; None if each has its own, in order
+
+    @classmethod
+    def of(cls, leaves: Sequence[Any]) -> "Stacked":
+        if np.size(leaves[0]) <= LARGE:
+            return cls(_stack(leaves), None)
+        distinct = {id(leaf): leaf for leaf in leaves}
+        row = {key: number for number, key in enumerate(distinct)}
+        return cls(_stack(distinct.values()), np.array([row[id(x)] for x in leaves], np.int32))
+
+    @property
+    def is_shared(self) -> bool:
+        return self.rows is not None and len(self.values) == 1
+
+    def of_blocks(self, configurations: Array) -> Array:
+        """With a leading axis over the blocks, unless it `is_shared`."""
+        if self.is_shared:
+            return self.values[0]
+        return self.values[configurations if self.rows is None else self.rows[configurations]]
+
+
+@dataclass(eq=False)
 class Group:
     indices: list[int]  # of its configurations in the grid
     first: Configuration
-    stacked: Runnable  # with a leading axis over the configurations
+    leaves: list[Stacked]
+    seeds: list[Seeds]  # for each configuration
+    keeps_parameters: bool
+    keeps_states: bool = False  # the final ones, for a longer run to go on from
+    origin: Schedule | None = None  # of the shorter runs that these go on from
 
     @property
     def schedule(self) -> Schedule:
@@ -32,10 +64,32 @@ class Group:
         """The first configuration's, for what is static and so the same in all."""
         return self.first.runnable
 
+    @property
+    def start_time(self) -> int:
+        return self.origin.length if self.origin else 0
+
+    @property
+    def work(self) -> int:
+        """Of one run, in the schedule's `work_unit`."""
+        return self.schedule.work - self.start_time
+
+    def start(self, runnable: Runnable, key: Array) -> Any:
+        return runnable.trimmed(runnable.start(key), self.schedule.length)
+
     @functools.cached_property
     def state(self) -> Any:
         """The shapes of one run's state."""
-        return self._shapes(type(self.runnable).start, jax.eval_shape(jax.random.key, 0))
+        return self._shapes(self.start, jax.eval_shape(jax.random.key, 0))
+
+    def history(self, schedule: Schedule) -> jax.ShapeDtypeStruct:
+        """Room for each of a run's records with its totals, and a last row for what is neither."""
+        totals = sum(leaf.size for leaf in jax.tree.leaves(self.runnable.totals(self.state)))
+        return jax.ShapeDtypeStruct((len(schedule.times) + 1, self.columns + totals), jnp.float32)
+
+    @property
+    def final_bytes(self) -> int:
+        """What keeping the final states of all its runs takes."""
+        return bytes_of([self.state, self.history(self.schedule)]) * sum(map(len, self.seeds))
 
     @functools.cached_property
     def footprint(self) -> Footprint:
@@ -58,6 +112,9 @@ class Group:
     def pack(self, metrics: Metrics) -> Array:
         return jnp.concatenate([metrics[name].ravel() for name in self.metrics])
 
+    def unpack(self, packed: Array) -> Metrics:
+        return {name: packed[place] for name, place in self.places.items()}
+
     @functools.cached_property
     def places(self) -> dict[str, int | slice]:
         """Where each metric lies in a packed record."""
@@ -72,20 +129,25 @@ class Group:
             return jax.eval_shape(method, self.runnable, *arguments)
 
 
-def make_groups(configurations: Sequence[Configuration]) -> list[Group]:
+def make_groups(grid: Grid, reusable: Sequence[bool]) -> list[Group]:
+    """The final states are kept of as many groups as have room, the smallest first."""
     alike: dict[Any, list[int]] = {}
-    for index, configuration in enumerate(configurations):
+    for index, configuration in enumerate(grid.configurations):
         alike.setdefault(configuration.structure, []).append(index)
-    return [
-        Group(
-            indices,
-            configurations[indices[0]],
-            jax.tree.map(_stack, *(configurations[index].runnable for index in indices)),
-        )
-        for indices in alike.values()
-    ]
+    groups = []
+    for indices in alike.values():
+        own = [grid.configurations[index] for index in indices]
+        leaves = zip(*(jax.tree.leaves(c.runnable) for c in own), strict=True)
+        stacked, seeds = list(map(Stacked.of, leaves)), [grid.seeds] * len(own)
+        groups.append(Group(indices, own[0], stacked, seeds, grid.options.keep_parameters))
+    room = grid.options.state_megabytes * 1e6
+    for group in sorted(groups, key=lambda group: group.final_bytes):
+        if group.runnable.can_go_on and reusable[group.indices[0]]:
+            room -= group.final_bytes
+            group.keeps_states = room >= 0
+    return groups
 
 
-def _stack(*leaves: Any) -> np.ndarray:
+def _stack(leaves: Iterable[Any]) -> np.ndarray:
     stacked = np.stack([np.asarray(leaf) for leaf in leaves])
-    return stacked.astype(jax.dtypes.canonicalize_dtype(stacked.dtype))
+    return stacked.astype(jax.dtypes.canonicalize_dtype(stacked.dtype), copy=False)

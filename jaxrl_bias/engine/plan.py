@@ -4,9 +4,10 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.text import size_text
@@ -18,16 +19,17 @@ from jaxrl_bias.results import moments
 
 RECORDS_PER_CALL = 128
 _USABLE_SHARE = 0.7  # of the free memory
+_HOST_SHARE = 0.15  # for what the host keeps of a CPU's runs, which take the same memory
 _CPU_CACHE_BYTES = 24 * 10**6  # a CPU is fastest when the runs in hand stay in its cache
 _ACCELERATOR_RUNS = 2**20
 
 
 class Demand(NamedTuple):
-    """What one group asks of a device."""
+    """What one group asks of a device. Each size is a pair: in its memory, and in the host's."""
 
     seeds: list[int]  # how many are left, for each configuration
-    run_bytes: int
-    block_bytes: int  # settings and MDPs, which the seeds of a block share
+    run_bytes: Any
+    block_bytes: Any  # of settings and MDPs, which the seeds of a block share, and of statistics
     most_runs: int  # at once; more would be no faster
 
 
@@ -66,12 +68,19 @@ def demand_of(group: Group, remaining: Sequence[Seeds]) -> Demand:
     footprint, segments = group.footprint, segments_per_call(group)
     fewest, most = footprint.cpu_runs
     in_cache = min(max(_CPU_CACHE_BYTES // footprint.update, fewest), most)
-    working = footprint.update + footprint.measuring + footprint.host * devices.on_cpu()
+    schedules = [group.schedule] * group.keeps_states + [group.origin] * bool(group.origin)
+    state = bytes_of([group.state, *(group.history(s) for s in schedules if s)])
+    curves, sums = 4 * len(group.scalars), 4 * moments.ROWS * group.columns  # of one record
+    settings = sum(leaf.values[0].nbytes for leaf in group.leaves if not leaf.is_shared)
+    parameters = bytes_of(group.runnable.parameters(group.state)) if group.keeps_parameters else 0
+    on_device = state + footprint.update + footprint.measuring + 2 * segments * curves
+    on_host = jax.process_count() * (segments * curves + parameters)  # every host gathers all
+    # A CPU's memory is the host's, so there `memory_gigabytes` has to cover simulators too.
+    simulators = np.array([1, 0] if devices.on_cpu() else [0, 1]) * footprint.host
     return Demand(
-        seeds=[len(remaining[index]) for index in group.indices],
-        run_bytes=bytes_of(group.state) + working + 2 * 4 * segments * len(group.scalars),
-        block_bytes=bytes_of(group.stacked) // len(group.indices)
-        + 2 * 4 * moments.ROWS * segments * group.columns,
+        seeds=list(map(len, remaining)),
+        run_bytes=np.array([on_device, on_host], float) + simulators,
+        block_bytes=np.array([settings + 2 * segments * sums, len(group.schedule.times) * sums]),
         most_runs=in_cache if devices.on_cpu() else _ACCELERATOR_RUNS,
     )
 
@@ -81,43 +90,40 @@ def segments_per_call(group: Group) -> int:
     return min(len(group.schedule.times), RECORDS_PER_CALL) + 1
 
 
-def usable_memory(gigabytes: float | None) -> int:
-    return int(gigabytes * 1e9 if gigabytes else _USABLE_SHARE * devices.free_memory())
+def usable_memory(gigabytes: float | None) -> np.ndarray:
+    """Of each accelerator, or of all of a host's CPU devices; and of the host beside that."""
+    free = devices.free_memory()
+    host = (_HOST_SHARE if devices.on_cpu() else _USABLE_SHARE) * devices.free_host_memory()
+    return np.array([gigabytes * 1e9 if gigabytes else _USABLE_SHARE * free, host])
 
 
-def make_layouts(groups: Sequence[Group], remaining: Sequence[Seeds], memory: int) -> list[Layout]:
-    """Lay out the `remaining` seeds of each configuration within `memory` bytes."""
-    demands = {i: demand_of(group, remaining) for i, group in enumerate(groups)}
-    demands = {i: demand for i, demand in demands.items() if any(demand.seeds)}
-    if not demands:
+def make_layouts(
+    groups: Sequence[Group], demands: Sequence[Demand], memory: np.ndarray
+) -> list[Layout]:
+    """Lay out the runs that are left within `usable_memory`."""
+    least = {i: wave_bytes(d, Shape(1, 1)) for i, d in enumerate(demands) if any(d.seeds)}
+    if not least:
         return []
     fewest = jax.device_count() if jax.process_count() > 1 else 1  # every host must take part
-    least = {i: wave_bytes(demand, Shape(1, 1)) for i, demand in demands.items()}
     for i, size in least.items():
-        require(
-            size * _sharers(fewest) <= memory,
-            f"one run of {groups[i].first} needs {size_text(size * _sharers(fewest))}, and "
-            f"{size_text(memory)} is available; lower one of {groups[i].footprint.settings}, "
-            "or raise memory_gigabytes",
-        )
-    count = max(fewest, min(jax.device_count(), max(sum(d.seeds) for d in demands.values())))
-    while max(least.values()) * _sharers(count) > memory:
+        _require_room(groups[i], size * _sharers(fewest), memory)
+    count = max(fewest, min(jax.device_count(), max(sum(d.seeds) for d in demands)))
+    while not all(_fits(size * _sharers(count), memory) for size in least.values()):
         count -= 1
-    memory //= _sharers(count)
+    memory = memory / _sharers(count)
     return [
         Layout(own, fit([demands[i] for i in own], count, memory), count)
         for own in _pack(least, memory)
     ]
 
 
-def layout_bytes(layout: Layout, groups: Sequence[Group], remaining: Sequence[Seeds]) -> int:
-    """What a wave takes of each accelerator, or of all of a host's CPU devices."""
-    demands = [demand_of(groups[index], remaining) for index in layout.groups]
-    count = layout.devices_here()
-    return sum(map(wave_bytes, demands, layout.whole_shapes())) // count * _sharers(count)
+def layout_bytes(layout: Layout, demands: Sequence[Demand]) -> np.ndarray:
+    """What a wave takes of `usable_memory`."""
+    own, count = [demands[index] for index in layout.groups], layout.devices_here()
+    return sum(map(wave_bytes, own, layout.whole_shapes())) / count * _sharers(count)
 
 
-def wave_bytes(demand: Demand, shape: Shape) -> int:
+def wave_bytes(demand: Demand, shape: Shape) -> Any:
     return shape.blocks * (shape.width * demand.run_bytes + demand.block_bytes)
 
 
@@ -125,12 +131,12 @@ def count_waves(demand: Demand, shape: Shape, devices: int) -> int:
     return _ceil(sum(_ceil(seeds, shape.width) for seeds in demand.seeds), shape.blocks * devices)
 
 
-def fit(demands: Sequence[Demand], devices: int, memory: int) -> list[Shape]:
+def fit(demands: Sequence[Demand], devices: int, memory: Any) -> list[Shape]:
     """The shapes that need the fewest waves. One run of each group must fit."""
     waves = 1
     while True:
         shapes = [_shape(demand, devices, waves) for demand in demands]
-        if sum(map(wave_bytes, demands, shapes)) <= memory or set(shapes) == {(1, 1)}:
+        if _fits(sum(map(wave_bytes, demands, shapes)), memory) or set(shapes) == {(1, 1)}:
             return shapes
         waves = max(waves + 1, int(waves * 1.1))
 
@@ -152,11 +158,11 @@ def _blocks(configuration: int, seeds: Seeds, width: int) -> Iterator[Block]:
         seeds -= first
 
 
-def _pack(least: dict[int, int], memory: int) -> list[list[int]]:
+def _pack(least: dict[int, Any], memory: Any) -> list[list[int]]:
     """The groups of each program: all in one, unless one run of each cannot fit together."""
     programs: list[list[int]] = []
     for index, size in least.items():
-        if not programs or size + sum(least[i] for i in programs[-1]) > memory:
+        if not programs or not _fits(size + sum(least[i] for i in programs[-1]), memory):
             programs.append([])
         programs[-1].append(index)
     return programs
@@ -182,9 +188,28 @@ def _shape(demand: Demand, devices: int, waves: int) -> Shape:
     return min(map(cut_into, range(fewest_blocks, fewest_blocks + 2 * devices)), key=cost)
 
 
-def _sharers(count: int) -> int:
-    """How many of `count` devices share one memory."""
-    return min(count, jax.local_device_count()) if devices.on_cpu() else 1
+def _require_room(group: Group, needed: np.ndarray, memory: np.ndarray) -> None:
+    settings = group.footprint.settings
+    require(
+        needed[0] <= memory[0],
+        f"one run of {group.first} needs {size_text(needed[0])}, and {size_text(memory[0])} is "
+        f"available; lower one of {settings}, or raise memory_gigabytes",
+    )
+    require(
+        needed[1] <= memory[1],
+        f"one run of {group.first} needs {size_text(needed[1])} on the host, and "
+        f"{size_text(memory[1])} is available; lower records or evaluation.episodes",
+    )
+
+
+def _fits(size: Any, memory: Any) -> bool:
+    return bool(np.all(size <= memory))
+
+
+def _sharers(count: int) -> np.ndarray:
+    """How many of `count` devices share one device's memory, and one host's."""
+    on_a_host = min(count, jax.local_device_count())
+    return np.array([on_a_host if devices.on_cpu() else 1, on_a_host])
 
 
 def _ceil(a: int, b: int) -> int:

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrl_bias.core.cores import usable_cores
 from jaxrl_bias.engine import devices
-from jaxrl_bias.engine.groups import Group
+from jaxrl_bias.engine.groups import Group, Stacked
 from jaxrl_bias.engine.plan import Shape
 from jaxrl_bias.results import moments
 from jaxrl_bias.training.runnable import Runnable
@@ -42,20 +43,29 @@ class Records(NamedTuple):
     q_values: Any  # [blocks, moments.ROWS, states, actions], or None
 
 
+class State(NamedTuple):
+    """Of a group's runs in a wave. Each array begins with the axes [blocks, width]."""
+
+    run: Any
+    history: Any  # each run's own records, if final states are kept; see `Group.history`
+
+
 class Program:
     """`start` makes a wave's state, and `advance` trains it through a list of segments.
 
-    A group's segments are rows of (amount, recorded, evaluated), ended by an amount of zero.
-    They are data, as seeds and settings are, so one compilation serves a whole sweep.
+    A group's segments are rows of (amount, record, evaluated), where the record is -1 for none,
+    ended by an amount of zero. They are data, as seeds and settings are, so one compilation serves
+    a whole sweep.
     """
 
     def __init__(self, groups: Sequence[Group], shapes: Sequence[Shape], count: int) -> None:
         self.groups, self.shapes = groups, shapes
         self.mesh = Mesh(np.array(jax.devices()[:count]), ("blocks",))
         self.split = NamedSharding(self.mesh, _SPLIT)
-        self.stacked = devices.place([g.stacked for g in groups], NamedSharding(self.mesh, _SHARED))
+        self.leaves = devices.place([g.leaves for g in groups], NamedSharding(self.mesh, _SHARED))
         self.start = self._jit("start", _start, _SPLIT)
         self.reopen = self._jit("reopen", _reopen, _SPLIT, _SPLIT)
+        self.go_on = self._jit("go_on", _go_on, _SPLIT, _SPLIT, _SPLIT)
         self.advance = self._jit("advance", _advance, _SPLIT, _SPLIT, _SHARED)
 
     def _jit(self, name: str, of_group: Callable[..., Any], *specs: PartitionSpec) -> Any:
@@ -87,42 +97,95 @@ def _cpu_options(count: int) -> dict[str, Any]:
     return _CPU_OPTIONS | {"xla_cpu_multi_thread_eigen": count < usable_cores()}
 
 
-def _each_run(function: Callable[..., Any], stacked: Runnable, blocks: Blocks, x: Any) -> Any:
-    """`function(runnable, x)` over blocks and seeds. The seeds of a block share one runnable."""
-    of_blocks = jax.tree.map(lambda leaf: leaf[blocks.configuration], stacked)
-    return jax.vmap(jax.vmap(function, (None, 0)))(of_blocks, x)
+def _each_run(
+    function: Callable[..., Any], group: Group, leaves: list[Stacked], blocks: Blocks, *per_run: Any
+) -> Any:
+    """`function(runnable, *per_run)` over blocks and seeds. A block's seeds share one runnable."""
+    structure = jax.tree.structure(group.runnable)
+
+    def of_block(own: list[Array], per_run: Any) -> Any:
+        return jax.vmap(functools.partial(function, jax.tree.unflatten(structure, own)))(*per_run)
+
+    axes = [None if leaf.is_shared else 0 for leaf in leaves]
+    own = [leaf.of_blocks(blocks.configuration) for leaf in leaves]
+    return jax.vmap(of_block, (axes, 0))(own, per_run)
 
 
-def _start(group: Group, stacked: Runnable, blocks: Blocks) -> Any:
-    return _each_run(lambda r, seed: r.start(jax.random.key(seed)), stacked, blocks, blocks.seeds)
+def _start(group: Group, leaves: list[Stacked], blocks: Blocks) -> State | None:
+    def one(runnable: Runnable, seed: Array) -> State:
+        history = jnp.zeros(group.history(group.schedule).shape) if group.keeps_states else None
+        return State(group.start(runnable, jax.random.key(seed)), history)
+
+    return None if group.origin else _each_run(one, group, leaves, blocks, blocks.seeds)
 
 
-def _reopen(group: Group, stacked: Runnable, blocks: Blocks, states: Any) -> Any:
-    return states if stacked.is_pure else _each_run(type(stacked).reopen, stacked, blocks, states)
+def _reopen(group: Group, leaves: list[Stacked], blocks: Blocks, state: State) -> State:
+    if group.runnable.is_pure:
+        return state
+    reopen = type(group.runnable).reopen
+    return state._replace(run=_each_run(reopen, group, leaves, blocks, state.run))
+
+
+def _go_on(
+    group: Group, leaves: list[Stacked], blocks: Blocks, runs: Any, history: Array
+) -> tuple[State, Records] | None:
+    """The state and the records so far, from those of shorter runs with their own schedule."""
+    if not group.origin:
+        return None
+    schedule, times = group.schedule, np.array(group.origin.times)
+    recorded = np.isin(times, schedule.times)
+    evaluated = np.isin(times, np.compress(schedule.evaluated, schedule.times))
+
+    def one(runnable: Runnable, run: Any, history: Array) -> tuple[State, Array]:
+        packed, totals = jax.vmap(ravel_pytree(_blank_row(group))[1])(history[:-1])
+        run, metrics, totals = runnable.retake(
+            run, jax.vmap(group.unpack)(packed), totals, recorded, evaluated
+        )
+        rows = jax.vmap(_row)(jax.vmap(group.pack)(metrics), totals)[recorded]
+        history = jnp.zeros(group.history(schedule).shape).at[: len(rows)].set(rows)
+        return State(run, history if group.keeps_states else None), rows[:, : group.columns]
+
+    state, packed = _each_run(one, group, leaves, blocks, runs, history)
+    sums = jax.vmap(moments.reduce)(packed, blocks.seeds >= 0)
+    return state, Records(sums, packed[..., : len(group.scalars)], None)
 
 
 def _advance(
-    group: Group, stacked: Runnable, blocks: Blocks, states: Any, segments: Array
-) -> tuple[Any, Records]:
+    group: Group, leaves: list[Stacked], blocks: Blocks, state: State, segments: Array
+) -> tuple[State, Records]:
     counted = blocks.seeds >= 0
     reduce = functools.partial(jax.vmap(moments.reduce), counted=counted)
     scalars = len(group.scalars)
 
-    def segment(i: Array, carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
-        states, sums, curves = carry
-        amount, recorded, evaluated = segments[i]
+    def segment(i: Array, carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
+        (runs, history), sums, curves = carry
+        amount, record, evaluated = segments[i]
 
-        def one(runnable: Runnable, state: Any) -> tuple[Any, Array]:
-            state = runnable.advance(state, amount)
-            state, metrics = runnable.measure(state, recorded > 0, evaluated > 0)
-            return state, group.pack(metrics)
+        def one(runnable: Runnable, run: Any) -> tuple[Any, Array, Array]:
+            run = runnable.advance(run, amount)
+            measured, metrics = runnable.measure(run, record >= 0, evaluated > 0)
+            return measured, group.pack(metrics), _row(group.pack(metrics), runnable.totals(run))
 
-        states, packed = _each_run(one, stacked, blocks, states)
-        return states, sums.at[i].set(reduce(packed)), curves.at[i].set(packed[..., :scalars])
+        runs, packed, rows = _each_run(one, group, leaves, blocks, runs)
+        if group.keeps_states:
+            history = jax.lax.dynamic_update_index_in_dim(history, rows, record, axis=2)
+        sums, curves = sums.at[i].set(reduce(packed)), curves.at[i].set(packed[..., :scalars])
+        return State(runs, history), sums, curves
 
     sums = jnp.zeros((len(segments), len(counted), moments.ROWS, group.columns))
     curves = jnp.zeros((len(segments), *counted.shape, scalars))
     count = jnp.where(counted.any(), jnp.count_nonzero(segments[:, 0]), 0)  # an idle device skips
-    states, sums, curves = jax.lax.fori_loop(0, count, segment, (states, sums, curves))
-    q_values = jax.tree.map(reduce, _each_run(type(stacked).q_values, stacked, blocks, states))
-    return states, Records(jnp.moveaxis(sums, 0, 2), jnp.moveaxis(curves, 0, 2), q_values)
+    state, sums, curves = jax.lax.fori_loop(0, count, segment, (state, sums, curves))
+    q_values = _each_run(type(group.runnable).q_values, group, leaves, blocks, state.run)
+    sums, curves = jnp.moveaxis(sums, 0, 2), jnp.moveaxis(curves, 0, 2)
+    return state, Records(sums, curves, jax.tree.map(reduce, q_values))
+
+
+def _row(packed: Array, totals: Any) -> Array:
+    """One record of a history."""
+    return ravel_pytree((packed, totals))[0]
+
+
+def _blank_row(group: Group) -> tuple[Array, Any]:
+    totals = jax.tree.map(jnp.zeros_like, group.runnable.totals(group.state))
+    return jnp.zeros(group.columns), totals

@@ -5,10 +5,8 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import xarray as xr
 
 from jaxrl_bias.engine import devices, pacing, plan
@@ -18,7 +16,6 @@ from jaxrl_bias.engine.program import Program
 from jaxrl_bias.engine.sweep import Sweep
 from jaxrl_bias.engine.wave import Wave
 from jaxrl_bias.envs import simulators
-from jaxrl_bias.results import policies, store
 from jaxrl_bias.results.result import Result
 
 log = logging.getLogger("jaxrl_bias")
@@ -51,22 +48,23 @@ class Progress(NamedTuple):
 class Runner:
     def __init__(
         self,
-        sweep: Sweep,
-        path: Path,
+        folder: Folder,
         callback: Callable[[Record], None] | None,
         progress: Callable[[Progress], None] | None,
     ) -> None:
-        self.sweep, self.folder = sweep, Folder(path, sweep)
+        self.sweep, self.folder = folder.sweep, folder
         self.callback, self.progress = callback, progress
         self.total, self.done, self.seconds = 0, 0.0, 0.0
         self.publishing = pacing.Periodic(_PUBLISH_SECONDS)
-        self.saving = pacing.Periodic(_CHECKPOINT_SECONDS, sweep.grid.options.checkpoint_seconds)
-        self.layouts = sweep.lay_out()  # refuses what cannot fit before anything is written
+        self.saving = pacing.Periodic(
+            _CHECKPOINT_SECONDS, self.sweep.grid.options.checkpoint_seconds
+        )
+        self.layouts = self.sweep.lay_out()  # refuses what cannot fit before anything is written
 
-    def run(self, overwrite: bool) -> xr.Dataset:
+    def run(self) -> xr.Dataset:
         """Train what the folder lacks. On SIGTERM or Ctrl-C, save and raise `Interrupted`."""
-        with store.locked(self.folder.path) if devices.is_leader() else nullcontext():
-            self.folder.take_over(overwrite)
+        with self.folder.main.locked() if devices.is_leader() else nullcontext():
+            self.folder.open()
             self.layouts = self.sweep.lay_out_again(self.folder.layouts())
             self.total = self.sweep.work_left()
             for layout in self.layouts:
@@ -92,7 +90,7 @@ class Runner:
             log.info("Resuming from the checkpoint")
             self.total -= work * wave.time // wave.end
         else:
-            wave.begin()
+            self.folder.begin(wave)
         while not wave.done:
             start = wave.time
             _call(wave, pace)
@@ -120,17 +118,9 @@ class Runner:
             raise pacing.Interrupted(stop)
 
     def _finish(self, wave: Wave) -> None:
-        if self.sweep.grid.options.keep_parameters:
-            self._keep_parameters(wave)
+        self.folder.keep(wave)
         wave.add_to(self.sweep.results)
         wave.states = None  # free the devices for the next wave
-
-    def _keep_parameters(self, wave: Wave) -> None:
-        for runs, state in zip(wave.groups, wave.states, strict=True):
-            stacked = devices.fetch(runs.group.runnable.parameters(state))
-            for block, (index, seeds) in enumerate(runs.owners() if devices.is_leader() else []):
-                own = jax.tree.map(lambda leaf, block=block: leaf[block], stacked)
-                policies.save(self.folder.path, self.sweep.results[index].label, seeds, own)
 
     def _so_far(self, wave: Wave) -> list[Result]:
         """The finished runs' results, with the records of those under way."""
@@ -163,11 +153,7 @@ def waves_of(sweep: Sweep, layout: Layout) -> Iterator[Wave]:
     """The waves that are left of one program."""
     groups, shapes = [sweep.groups[index] for index in layout.groups], layout.whole_shapes()
     program = Program(groups, shapes, layout.devices_here())
-    remaining = sweep.remaining()
-    cuts = [
-        plan.cut([remaining[index] for index in group.indices], shape)
-        for group, shape in zip(groups, shapes, strict=True)
-    ]
+    cuts = map(plan.cut, map(sweep.remaining, groups), shapes)
     for blocks in itertools.zip_longest(*cuts, fillvalue=[]):
         yield Wave(program, blocks, sweep.kept)
 
@@ -183,7 +169,7 @@ def estimate_seconds(sweep: Sweep, layout: Layout) -> float:
         while not wave.done and seconds < _TRIAL_SECONDS:
             seconds += _call(wave, pace)
     groups = [sweep.groups[index] for index in layout.groups]
-    work = len(sweep.grid.seeds) * sum(len(g.indices) * g.schedule.work for g in groups)
+    work = len(sweep.grid.seeds) * sum(len(g.indices) * g.work for g in groups)
     return compiling + seconds * (wave.end - first) / (wave.time - first) * work / wave.work
 
 

@@ -1,5 +1,6 @@
 """A grid, with the results that it has so far."""
 
+import functools
 import json
 import logging
 import math
@@ -9,15 +10,17 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
+from jaxrl_bias.core.digests import json_digest
 from jaxrl_bias.core.errors import located, require
 from jaxrl_bias.core.text import size_text
+from jaxrl_bias.core.tracing import bytes_of
 from jaxrl_bias.engine import devices, plan
 from jaxrl_bias.engine.groups import Group, make_groups
 from jaxrl_bias.experiment import identity
 from jaxrl_bias.experiment.expansion import Configuration, Grid
 from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results import store
-from jaxrl_bias.results.dataset import column_names, seeds_with_room, to_dataset, to_results
+from jaxrl_bias.results.dataset import column_names, seeds_with_room, to_dataset
 from jaxrl_bias.results.moments import Moments
 from jaxrl_bias.results.result import Label, Result
 
@@ -25,43 +28,65 @@ log = logging.getLogger("jaxrl_bias")
 
 MAX_STATISTICS_BYTES = 2 * 10**9
 MAX_RUNS = 10**11
+_LIBRARY_BYTES = 5 * 10**8
+_MDP_COPIES, _RESULT_COPIES = 4, 5  # as they are solved and placed; as they are written
 
 
 class Sweep:
     def __init__(self, grid: Grid) -> None:
-        self.grid, self.groups = grid, make_groups(grid.configurations)
+        self.grid, self.identities = grid, identity.identities(grid.configurations)
+        self.groups = make_groups(grid, [own.is_complete for own in self.identities])
         axes = [(o, name) for c in grid.configurations for o in c.swept for name in c.swept[o]]
         metrics = {name for group in self.groups for name in group.metrics}
         with located(grid.experiment.origin):
             self.kept = _kept_seeds(grid, self.groups)
             self._columns = column_names(axes, metrics, grid.experiment.kind)
         group_of = {index: group for group in self.groups for index in group.indices}
-        prints = identity.fingerprints(grid)
+        pairs = list(zip(self.identities, grid.configurations, strict=True))
+        prints = [own.fingerprint(c.schedule) for own, c in pairs]
         self.results = [
             self._blank(c, group_of[i], prints[i]) for i, c in enumerate(grid.configurations)
         ]
-        deciding = [prints, str(grid.seeds), str(self.kept), repr(grid.exact)]
-        self.identity = identity.digest(json.dumps(deciding).encode())
+        # The fingerprints under which stored work can be trusted.
+        self.reusable = {own.fingerprint(c.schedule) for own, c in pairs if own.is_complete}
+        self.can_resume = all(own.is_complete for own in self.identities)
+        keeps = [(group.keeps_states, group.keeps_parameters) for group in self.groups]
+        self.identity = json_digest(
+            [prints, str(grid.seeds), str(self.kept), keeps, repr(grid.exact)]
+        )
         self.work_unit = self.groups[0].schedule.work_unit
 
-    def remaining(self) -> list[Seeds]:
-        return [self.grid.seeds - result.finished for result in self.results]
+    def remaining(self, group: Group) -> list[Seeds]:
+        """For each of a group's configurations."""
+        pairs = zip(group.indices, group.seeds, strict=True)
+        return [seeds - self.results[index].finished for index, seeds in pairs]
 
     def work_left(self) -> int:
         """Steps or episodes, summed over runs."""
-        lengths = (configuration.schedule.work for configuration in self.grid.configurations)
-        return sum(len(seeds) * n for seeds, n in zip(self.remaining(), lengths, strict=True))
+        return sum(group.work * sum(map(len, self.remaining(group))) for group in self.groups)
+
+    def demands(self) -> list[plan.Demand]:
+        return [plan.demand_of(group, self.remaining(group)) for group in self.groups]
+
+    def process_bytes(self) -> int:
+        """About what the host takes beside the waves: libraries, compiling, MDPs and results."""
+        leaves = bytes_of([group.leaves for group in self.groups])
+        cells = sum(m.size.size for result in self.results for m in result.moments.values())
+        curves = sum(len(g.indices) * len(g.scalars) * len(g.schedule.times) for g in self.groups)
+        results = 32 * cells + 4 * curves * len(self.kept)
+        compiling = sum(group.footprint.compiling for group in self.groups)
+        return _LIBRARY_BYTES + compiling + _MDP_COPIES * leaves + _RESULT_COPIES * results
 
     def lay_out(self) -> list[plan.Layout]:
         memory = plan.usable_memory(self.grid.options.memory_gigabytes)
         with located(self.grid.experiment.origin):
-            return plan.make_layouts(self.groups, self.remaining(), memory)
+            return plan.make_layouts(self.groups, self.demands(), memory)
 
     def lay_out_again(self, stored: list[plan.Layout] | None) -> list[plan.Layout]:
         """The layouts of a checkpoint if they fit here, so that its wave can go on."""
         if stored is None:
             return self.lay_out()
-        needed = max(plan.layout_bytes(layout, self.groups, self.remaining()) for layout in stored)
+        needed = max(plan.layout_bytes(layout, self.demands())[0] for layout in stored)
         given = self.grid.options.memory_gigabytes
         if needed <= (given * 1e9 if given else devices.free_memory()):
             return stored
@@ -74,28 +99,9 @@ class Sweep:
         log.warning("%s, so its unfinished runs start again", problem)
         return self.lay_out()
 
-    def reuse(self, dataset: xr.Dataset) -> bool:
-        """Take over the stored results that still hold. Returns whether nothing of them is lost."""
-        stored, wanted = to_results(dataset), {result.label.fingerprint for result in self.results}
-        usable = {
-            old.label.fingerprint: old
-            for old in stored
-            if old.label.fingerprint in wanted and not old.finished - self.grid.seeds
-        }
-        lacking = {key: (old.finished & self.kept) - old.kept for key, old in usable.items()}
-        if self.grid.options.curves_megabytes > dataset.attrs.get("curves_megabytes", 0):
-            usable = {key: old for key, old in usable.items() if not lacking[key]}
-        elif gaps := [seeds.ranges[0].start for seeds in lacking.values() if seeds]:
-            # A smaller grid has room for more curves, but they are not worth running again for.
-            self.kept &= Seeds.of([range(min(gaps))])
-            self.results = [result.blank(self.kept) for result in self.results]
-        for result in self.results:
-            if old := usable.get(result.label.fingerprint):
-                result.absorb(old)
-        return all(
-            old.label.fingerprint in usable and not (old.finished & old.kept) - self.kept
-            for old in stored
-        )
+    @functools.cached_property
+    def exact_variables(self) -> xr.Dataset:
+        return xr.Dataset(self.grid.exact.variables() if self.grid.exact else {})
 
     def dataset(self, folder: Path, results: Sequence[Result] | None = None) -> xr.Dataset:
         experiment = self.grid.experiment
@@ -105,6 +111,7 @@ class Sweep:
             "description": str(experiment.document.get("description", "")),
             "experiment": experiment.to_toml(folder),
             "versions": json.dumps(identity.library_versions()),
+            "arithmetic": json.dumps(identity.arithmetic()),
             "device": devices.describe(),
             "seeds": str(self.grid.seeds),
             "complete": int(not self.work_left()),
@@ -113,7 +120,7 @@ class Sweep:
         }
         swept = {column: owner for (owner, _), column in self._columns.items()}
         dataset = to_dataset(results or self.results, self.groups[0].schedule.unit, swept, attrs)
-        dataset = dataset.assign(self.grid.exact.variables() if self.grid.exact else {})
+        dataset = dataset.assign(self.exact_variables.data_vars)
         dataset.encoding["source"] = str((folder / store.RESULTS).resolve())  # as `load` gives it
         return dataset
 

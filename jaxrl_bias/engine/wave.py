@@ -2,7 +2,6 @@
 
 import bisect
 import functools
-import hashlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,10 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_bias.core.digests import json_digest
 from jaxrl_bias.engine import devices
 from jaxrl_bias.engine.groups import Group
 from jaxrl_bias.engine.plan import Block, Shape, segments_per_call
-from jaxrl_bias.engine.program import Blocks, Program, Records
+from jaxrl_bias.engine.program import Blocks, Program, Records, State
 from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results.moments import ROWS, Moments
 from jaxrl_bias.results.result import Result
@@ -39,10 +39,10 @@ class GroupRuns:
         self.q_values: np.ndarray | None = None
 
     def own_time(self, wave_time: int) -> int:
-        return wave_time * self.group.schedule.length // self.end
+        return self.group.start_time + wave_time * _span(self.group) // self.end
 
     def wave_time(self, own_time: int) -> int:
-        return -(-own_time * self.end // self.group.schedule.length)
+        return -(-(own_time - self.group.start_time) * self.end // _span(self.group))
 
     def records_by(self, wave_time: int) -> int:
         return bisect.bisect_right(self.group.schedule.times, self.own_time(wave_time))
@@ -59,19 +59,19 @@ class GroupRuns:
         amounts = np.diff([self.own_time(start), *schedule.times[due], self.own_time(stop)])
         segments = np.zeros((segments_per_call(self.group), 3), np.int32)
         segments[: len(amounts), 0] = amounts
-        segments[: len(amounts) - 1, 1] = 1
+        segments[: len(amounts), 1] = [*range(due.start, due.stop), -1]
         segments[: len(amounts) - 1, 2] = schedule.evaluated[due]
         return segments
 
-    def take(self, records: Records, start: int, stop: int) -> None:
-        first, last = self.records_by(start), self.records_by(stop)
-        used = len(self.blocks)
+    def take(self, records: Records, first: int, wave_time: int) -> None:
+        """Fetch the records from number `first` up to this time."""
+        used, last = len(self.blocks), self.records_by(wave_time)
         if used and last > first:
             self.sums[:, :, first:last] = devices.fetch(records.moments)[:used, :, : last - first]
             if self.curves.size:
                 curves = devices.fetch(records.curves)[:used, :, : last - first]
                 self.curves[:, first:last] = curves[self.is_kept]
-        if used and stop == self.end and records.q_values is not None:
+        if used and wave_time == self.end and records.q_values is not None:
             self.q_values = devices.fetch(records.q_values)
 
     def add_to(self, results: Sequence[Result]) -> None:
@@ -98,7 +98,7 @@ class Wave:
 
     def __init__(self, program: Program, blocks: Sequence[list[Block]], kept: Seeds) -> None:
         self.program = program
-        self.time, self.end = 0, max(group.schedule.length for group in program.groups)
+        self.time, self.end = 0, max(map(_span, program.groups))
         self.restarts = 0
         self.groups = [
             GroupRuns(group, own, shape, kept, self.end)
@@ -114,50 +114,60 @@ class Wave:
     @property
     def work(self) -> int:
         """Its steps or episodes, summed over runs."""
-        return sum(
-            len(s) * runs.group.schedule.work for runs in self.groups for _, s in runs.owners()
-        )
+        return sum(len(s) * runs.group.work for runs in self.groups for _, s in runs.owners())
 
     @property
     def identity(self) -> str:
         owners = [[(i, str(seeds)) for i, seeds in runs.owners()] for runs in self.groups]
-        return hashlib.sha256(repr((owners, self.program.shapes)).encode()).hexdigest()
+        return json_digest([owners, self.program.shapes])
 
     def compile(self) -> None:
         """Compile the program now, so that training's clock and signals need not wait for it."""
         program = self.program
         segments = [runs.segments(0, 0) for runs in self.groups]
         with ThreadPoolExecutor(1) as pool:  # XLA compiles one while Python traces the other
-            start = pool.submit(program.start.lower(program.stacked, self.blocks).compile)
-            advance = program.advance.lower(program.stacked, self.blocks, self.shapes(), segments)
+            start = pool.submit(program.start.lower(program.leaves, self.blocks).compile)
+            advance = program.advance.lower(program.leaves, self.blocks, self.shapes(), segments)
             program.advance, program.start = advance.compile(), start.result()
 
-    def shapes(self) -> list[Any]:
-        """The shapes of its states."""
+    def shapes(self, at_origin: bool = False) -> list[State]:
+        """Of its states; or of those that they go on from, with the history that those have."""
 
         def batched(shape: Shape, leaf: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(
-                (*shape, *leaf.shape), leaf.dtype, sharding=self.program.split
-            )
+            whole = (*shape, *leaf.shape)
+            return jax.ShapeDtypeStruct(whole, leaf.dtype, sharding=self.program.split)
 
-        pairs = zip(self.program.groups, self.program.shapes, strict=True)
-        return [
-            jax.tree.map(functools.partial(batched, shape), group.state) for group, shape in pairs
-        ]
+        def of_group(group: Group, shape: Shape) -> State:
+            schedule = group.origin if at_origin else group.keeps_states and group.schedule
+            state = State(group.state, group.history(schedule) if schedule else None)
+            return jax.tree.map(functools.partial(batched, shape), state)
+
+        return list(map(of_group, self.program.groups, self.program.shapes))
 
     def skip_warm_up(self) -> None:
         """For timing only: move the clocks on to where every agent learns."""
         self.time = min(max(self.first_updates()), self.end - 1)
-        pairs = zip(self.groups, self.states, strict=True)
-        self.states = [r.group.runnable.skip(state, r.own_time(self.time)) for r, state in pairs]
+        self.states = [
+            state._replace(run=runs.group.runnable.skip(state.run, runs.own_time(self.time)))
+            for runs, state in zip(self.groups, self.states, strict=True)
+        ]
 
-    def begin(self) -> None:
-        self.states = self.program.start(self.program.stacked, self.blocks)
+    def begin(self, origins: Sequence[State | None] = ()) -> None:
+        """`origins` has the final state of the shorter runs, for each group that goes on."""
+        self.states = self.program.start(self.program.leaves, self.blocks)
+        if not any(origins):
+            return
+        earlier = zip(*(origin or (None, None) for origin in origins), strict=True)
+        outputs = self.program.go_on(self.program.leaves, self.blocks, *map(list, earlier))
+        for i, output in enumerate(outputs):
+            if output:
+                self.states[i], records = output
+                self.groups[i].take(records, 0, 0)
 
     def reopen(self) -> None:
         """After a restore: give the runs that have lost their simulators new ones."""
         if not all(group.runnable.is_pure for group in self.program.groups):
-            self.states = self.program.reopen(self.program.stacked, self.blocks, self.states)
+            self.states = self.program.reopen(self.program.leaves, self.blocks, self.states)
             self.restarts += 1
 
     def first_updates(self) -> list[int]:
@@ -170,11 +180,11 @@ class Wave:
         ahead = [time for time in self.first_updates() if time > start]
         stop = min(start + amount, *ahead, *(runs.furthest(start) for runs in self.groups))
         segments = [runs.segments(start, stop) for runs in self.groups]
-        outputs = self.program.advance(self.program.stacked, self.blocks, self.states, segments)
+        outputs = self.program.advance(self.program.leaves, self.blocks, self.states, segments)
         self.states = [state for state, _ in outputs]
         for runs, (_, records) in zip(self.groups, outputs, strict=True):
             records.moments.block_until_ready()
-            runs.take(records, start, stop)
+            runs.take(records, runs.records_by(start), stop)
         self.time = stop
 
     def add_to(self, results: Sequence[Result]) -> None:
@@ -189,3 +199,7 @@ class Wave:
     def buffers(self) -> list[np.ndarray]:
         """What the host holds of it, to be saved or filled in place."""
         return [array for runs in self.groups for array in (runs.sums, runs.curves) if array.size]
+
+
+def _span(group: Group) -> int:
+    return group.schedule.length - group.start_time

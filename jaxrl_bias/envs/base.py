@@ -90,6 +90,10 @@ class Environment(Settings):
     def close(self, state: Any) -> None:
         """Free what `reset` took."""
 
+    def return_range(self) -> tuple[Array, Array] | None:
+        """Bounds on the return of any pair under an optimal policy, if they are known."""
+        return None
+
     def legal(self, observation: Array) -> Array:
         """A mask of the discrete actions allowed."""
         return jnp.ones(self.spaces.actions, bool)

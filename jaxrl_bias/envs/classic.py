@@ -83,13 +83,14 @@ class Roulette(Finite):
 def _chains(means: object, std: Scalar, actions: int) -> Tables:
     means = jnp.asarray(means, jnp.float32)
     chains = len(means)
-    state, action = np.ogrid[: 2 * chains, : max(actions, 2)]
+    # In JAX and not in NumPy, so that the size can be checked before anything is allocated.
+    state, action = jnp.arange(2 * chains)[:, None], jnp.arange(max(actions, 2))[None]
     at_b = state >= chains
     return make_tables(
         next_state=chains + state % chains,
         reward=jnp.concatenate([jnp.zeros(chains), means]),
         reward_std=at_b * jnp.asarray(std),
         terminated=at_b | (action != 0),
-        legal=action < np.where(at_b, actions, 2),
+        legal=action < jnp.where(at_b, actions, 2),
         start=~at_b[:, 0] / chains,
     )

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_bias.core import randomness
-from jaxrl_bias.core.control import in_float32
+from jaxrl_bias.core.control import reproducible
 from jaxrl_bias.core.errors import UserError, require
 from jaxrl_bias.core.settings import Scalar
 from jaxrl_bias.core.validation import eagerly, is_concrete, validated
@@ -22,6 +22,8 @@ log = logging.getLogger("jaxrl_bias")
 
 MAX_OUTCOMES = 2**24  # states x actions x outcomes
 MAX_SHOWN_STARTS = 16
+_SWEEPS = 300  # that bound the returns
+_DEVIATIONS = 4.0  # of Gaussian rewards' sum, that those bounds allow for
 
 
 class Solution(NamedTuple):
@@ -69,7 +71,7 @@ class Finite(Environment):
             ).astype(np.int32),
         )
 
-    @in_float32()
+    @reproducible()
     def q_star(self) -> Array:
         """Q* [states, actions]; NaN at illegal actions and in states never acted in."""
         solved = validated(self).prepare()
@@ -126,6 +128,9 @@ class Solved(Environment):
     def legal(self, observation: Array) -> Array:
         return self.tables.legal[observation]
 
+    def return_range(self) -> tuple[Array, Array]:
+        return _return_range(self)
+
     def scored_pairs(self) -> Array:
         return self.tables.legal & self.truth.reachable[:, None]
 
@@ -171,11 +176,6 @@ def few_starts(start: Array | np.ndarray) -> tuple[int, ...]:
     return tuple(states) if 1 < len(states) <= MAX_SHOWN_STARTS else ()
 
 
-def forget_traces() -> None:
-    """Read `tables` afresh: what a subclass's code refers to may have changed."""
-    _tables.clear_cache()  # type: ignore[attr-defined]
-
-
 @jax.jit
 def _tables(env: Finite) -> Tables:
     return env.tables()
@@ -213,3 +213,29 @@ def _no_solution(tables: Tables) -> Solution:
     q, v = (np.full(shape, np.nan, np.float32) for shape in (pairs, states))
     truth = Truth(q, v, q, np.zeros(pairs, bool), np.ones(states, bool), np.ones(states, bool))
     return Solution(tables.probability, tables.start, (tables.probability, tables.start), truth)
+
+
+@jax.jit
+def _return_range(env: Solved) -> tuple[Array, Array]:
+    tables = env.tables
+    possible = env.scored_pairs()[..., None] & (tables.probability > 0)
+    followed = possible & env.truth.optimal[..., None]
+
+    def largest(reward: Array, discount: Scalar) -> Array:
+        def backup(v: Array) -> Array:
+            return reward + discount * jnp.where(tables.terminated, 0, v[tables.next_state])
+
+        def sweep(v: Array) -> Array:
+            best = backup(v).max((1, 2), where=followed, initial=-jnp.inf)
+            return jnp.where(env.truth.reachable, best, 0)
+
+        v = jax.lax.fori_loop(0, _SWEEPS, lambda _, v: sweep(v), jnp.zeros(len(possible)))
+        # Each later sweep would add at most the discount times what the one before it did.
+        later = jnp.where(discount < 1, jnp.maximum(sweep(v) - v, 0).max() / (1 - discount), 0)
+        return backup(v + later).max(where=possible, initial=-jnp.inf)
+
+    added = 0.0 if env.reward_noise is None else env.reward_noise
+    variance = jnp.square(tables.reward_std) + jnp.square(added)
+    noise = _DEVIATIONS * jnp.sqrt(largest(variance, env.discount**2))
+    low, high = -largest(-tables.reward, env.discount), largest(tables.reward, env.discount)
+    return jnp.minimum(low, env.truth.q.min()) - noise, jnp.maximum(high, env.truth.q.max()) + noise

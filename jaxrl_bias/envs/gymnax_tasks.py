@@ -26,6 +26,10 @@ class Gymnax(Environment):
 
     task: ClassVar[Any]
 
+    @classmethod
+    def origin(cls) -> Any:
+        return cls.task if "task" in vars(cls) else cls
+
     @property
     def params(self) -> Any:
         return self.task.default_params.replace(**self._options())
@@ -110,8 +114,7 @@ def class_around(task: Any, name: str) -> type[Environment]:
     options = {field.name: getattr(defaults, field.name) for field in dataclasses.fields(defaults)}
     limit = int(options.pop("max_steps_in_episode", Environment.time_limit))
     if not name.endswith(_MINATAR):
-        home = type(task).__module__  # so that a stored experiment names the user's own class
-        return with_options(Gymnax, name, options, task=task, time_limit=limit, __module__=home)
+        return with_options(Gymnax, name, options, task=task, time_limit=limit)
     # Freeway's clock is part of the game; the others' cap is gymnax's own addition.
     limit = limit if "Freeway" in name else MAX_COUNT
     return with_options(MinAtar, name, options, task=task, time_limit=limit)

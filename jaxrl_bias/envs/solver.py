@@ -104,7 +104,7 @@ def _model(tables: Tables, discount: float) -> _Model:
     probability = probability / by_pair(probability)[state, action]
     ends = (by_pair(terminated) > 0) | (np.arange(actions + 1) == actions)
     expected, size = by_pair(probability * reward), by_pair(probability * np.abs(reward))
-    # The tables are float32. A fair bet must not be paid their rounding error again and again.
+    # An expected reward within float32's rounding of zero is zero, or a loop would add it up.
     expected[~ends & (np.abs(expected) <= _FLOAT32_EPSILON * size)] = 0
     goes_on = ~terminated
     onward = sparse.csr_array(
@@ -136,7 +136,7 @@ def _policy_iteration(model: _Model) -> np.ndarray:
             if not gains.any():
                 break
             policy, v = np.where(gains, best, policy), np.where(gains, q[states, best], v)
-        # The first policy ends its episodes. A gain undoes that only by closing a loop that pays.
+        # The first policy ends every episode. A better one can only fail to by looping for reward.
         if model.discount == 1:
             is_taken = np.arange(model.reward.shape[1]) == policy[:, None]
             require(not _endless(model, is_taken).any(), _no_value("a loop pays for ever"))
@@ -163,7 +163,7 @@ def _linear_solve(system: sparse.csr_array, sides: np.ndarray) -> np.ndarray:
             return found
     try:
         return linalg.splu(system.tocsc(), diag_pivot_thresh=0).solve(sides.T).T
-    except RuntimeError:  # singular: the chance of an ending is lost; no horizon is zero
+    except RuntimeError:  # singular, since the chance of ending has been rounded away
         return np.zeros_like(sides)
 
 
@@ -200,7 +200,7 @@ def _towards_an_end(model: _Model) -> np.ndarray:
     is_step = distance[following] < distance[state]
     nears = ending | (model.allowed & np.isinf(distance)[:, None])
     nears[state[is_step], action[is_step]] = True
-    # Of the actions that may bring the end nearer, one that mostly leads away would take for ever.
+    # Take the action likeliest to near the end: one that only might could take almost for ever.
     return np.where(nears, model.expected(np.minimum(distance, len(distance))), np.inf).argmin(1)
 
 

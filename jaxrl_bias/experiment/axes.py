@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
+from jaxrl_bias.core.digests import array_digest
 from jaxrl_bias.core.errors import located, require
 from jaxrl_bias.core.settings import Settings
 
@@ -78,7 +78,6 @@ def require_size(configurations: int) -> None:
 
 
 def _axis(values: Any) -> list[Any]:
-    values = values.tolist() if isinstance(values, np.ndarray | jax.Array) else values
     require(isinstance(values, list | tuple | range), f"expected a list of values, got {values!r}")
     require(len(values), "the sweep is empty")
     require_size(len(values))
@@ -86,6 +85,12 @@ def _axis(values: Any) -> list[Any]:
         not any(isinstance(value, Settings) for value in values),
         "sweep names or classes and their settings, not ready-made objects",
     )
-    spellings = {repr(float(value) if type(value) is int else value) for value in values}
+    spellings = set(map(_spelling, values))
     require(len(spellings) == len(values), "the sweep holds a value twice")
     return list(values)
+
+
+def _spelling(value: Any) -> str:
+    if isinstance(value, np.ndarray):  # whose repr leaves out the middle
+        return array_digest(value)
+    return repr(float(value) if type(value) is int else value)

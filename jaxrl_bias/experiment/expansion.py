@@ -11,6 +11,7 @@ import numpy as np
 from msgspec import Meta
 
 from jaxrl_bias.agents import AGENTS, Agent
+from jaxrl_bias.core.digests import array_digest
 from jaxrl_bias.core.errors import located, match_name, require
 from jaxrl_bias.core.settings import (
     NonNegative,
@@ -20,8 +21,8 @@ from jaxrl_bias.core.settings import (
     field_values,
 )
 from jaxrl_bias.core.validation import convert, convert_table, match_keys
-from jaxrl_bias.envs import Environment, finite, registry
-from jaxrl_bias.experiment import user_code
+from jaxrl_bias.envs import Environment, registry
+from jaxrl_bias.experiment.arrays import LARGE
 from jaxrl_bias.experiment.axes import (
     Entries,
     Section,
@@ -33,13 +34,22 @@ from jaxrl_bias.experiment.axes import (
     require_size,
 )
 from jaxrl_bias.experiment.document import Experiment
-from jaxrl_bias.experiment.objects import Reader, as_sections, construct, shown_name, storable
+from jaxrl_bias.experiment.objects import (
+    construct,
+    is_code,
+    read_class,
+    read_code,
+    read_settings,
+    section_of,
+    shown_name,
+    storable,
+    values_in,
+)
 from jaxrl_bias.experiment.precedence import DEFAULTS, UNITS, settled
 from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.rules import QL, RULES, Rule
 from jaxrl_bias.rules.shapes import check_shapes
 from jaxrl_bias.studies import lab, one_state
-from jaxrl_bias.training import records
 from jaxrl_bias.training.evaluation import Evaluation
 from jaxrl_bias.training.runnable import Runnable
 from jaxrl_bias.training.schedule import Schedule, make_schedule
@@ -50,6 +60,7 @@ class Options(Settings):
     """The top-level keys that say how to run, and do not change a curve."""
 
     curves_megabytes: NonNegative = 128.0  # the most that per-seed curves may take
+    state_megabytes: NonNegative = 256.0  # the most that final states may take, for longer runs
     memory_gigabytes: Positive | None = None  # of each device; by default, most of what is free
     checkpoint_seconds: NonNegative | None = None  # by default, as often as costs 2% of the time
     keep_parameters: bool = False
@@ -85,14 +96,11 @@ class Configuration:
     label: str  # the agent's
     env_name: str
     swept: dict[str, Section]  # by owner: "env" or "agent"
-    parts: dict[str, Any]  # the objects that hold its settings, by owner
+    settings: Section  # all of them, defaults included, as they are stored
+    has_users_code: bool
+    env: Any  # as it was given; the runnable holds its prepared form
     runnable: Runnable
     schedule: Schedule
-
-    @functools.cached_property
-    def settings(self) -> Section:
-        """Every setting, defaults included, as it is stored."""
-        return storable(as_sections(self.parts))
 
     @functools.cached_property
     def structure(self) -> Any:
@@ -113,11 +121,8 @@ class Grid(NamedTuple):
 
 
 def expand(experiment: Experiment) -> Grid:
-    # A user's code may have changed since it was last read or traced, in a file or a notebook.
-    user_code.forget_modules()
-    finite.forget_traces()
-    records.record.clear_cache()  # type: ignore[attr-defined]
-    reader, hints = Reader(experiment.code_folder), field_hints(Options)
+    """Call it within `experiment.reading_code()`, and use the grid there."""
+    hints = field_hints(Options)
     with located(experiment.origin):
         with located("kind"):
             kind = _KINDS[match_name(experiment.kind, _KINDS, "kind")]
@@ -130,21 +135,22 @@ def expand(experiment: Experiment) -> Grid:
             labels = require_section(document.get("agents", {}))
         require(labels, "needs at least one [agents.<label>] table")
         if kind.problems:
-            configurations = list(_study(document, kind, reader))
+            configurations = list(_study(document, kind))
         else:
-            configurations = list(_Agents(document, reader).configurations())
+            configurations = list(_Agents(document).configurations())
         units = {configuration.schedule.unit for configuration in configurations}
         require(len(units) == 1, "all environments must run by steps, or all by episodes")
         splits = document.get("splits")
-        exact = None if splits is None else _fixed(lab.Splits, entries_of(splits, "splits"), reader)
+        exact = None if splits is None else _fixed(lab.Splits, entries_of(splits, "splits"))
         return Grid(experiment, configurations, seeds, options, exact)
 
 
 class _Agents:
     """Expands an experiment of agents, and checks that each of its defaults is of some use."""
 
-    def __init__(self, document: Section, reader: Reader) -> None:
-        self.document, self.reader = document, reader
+    def __init__(self, document: Section) -> None:
+        self.document = document
+        self.arrays: dict[str, Any] = {}  # the large ones of every MDP so far, by their content
         self.metrics = self._metrics()
         self.defaults: Entries = {}  # of every environment so far
         self.offered: dict[str, None] = {}  # every setting of every agent so far
@@ -153,13 +159,11 @@ class _Agents:
 
     def configurations(self) -> Iterator[Configuration]:
         require("env" in self.document, "needs an [env] table with a name")
-        env = self.document["env"]
-        self.document["env"] = env = env if isinstance(env, dict) else {"name": env}
-        naming, _ = partition(entries_of(env, "env"), ["name"])
+        naming, _ = partition(entries_of(self.document["env"], "env"), ["name"])
         require(naming, "env: needs a name")
         with located("env.name"):
             named = [point["name"] for point in points(naming)]
-            found = [registry.lookup(self.reader.code(entry.values[0])) for entry in named]
+            found = [registry.lookup(read_code(entry.values[0])) for entry in named]
         names = [shown_name(entry, cls) for entry, (cls, _) in zip(named, found, strict=True)]
         self.document["when"] = self._checked_cases(names)
         for name, (cls, given) in zip(names, found, strict=True):
@@ -173,7 +177,7 @@ class _Agents:
         self, name: str, cls: type[Environment], given: Section
     ) -> Iterator[Configuration]:
         section = functools.partial(settled, self.document, env=name)
-        evaluation = _fixed(Evaluation, section(("evaluation",)), self.reader)
+        evaluation = _fixed(Evaluation, section(("evaluation",)))
         top = {key: entry.values[0] for key, entry in section(()).items()}
         steps, episodes, records_at = map(top.get, (*UNITS, "records"))
         schedule = make_schedule(steps, episodes, records_at, evaluation.every)
@@ -182,10 +186,12 @@ class _Agents:
         self.defaults |= defaults
         agents: list[tuple[str, Section, Agent]] = []
         for point in points(entries):
-            settings, swept = self.reader.settings(point, field_hints(cls))
+            settings, swept = read_settings(point, field_hints(cls))
             with located("env"):
                 env = construct(cls, given | settings)
-                prepared = env.prepare()
+                prepared = jax.tree.map(self._held_once, env.prepare())
+            shared, has_code = _described(env=env, evaluation=evaluation)
+            shared["metrics"], env = storable(self.metrics), env.replace()  # without its solution
             agents = agents or [
                 (label, *agent)
                 for label in self.document["agents"]
@@ -197,10 +203,13 @@ class _Agents:
                 with located(f"agents.{label}"):
                     task = make_task(agent, prepared, schedule, evaluation, self.metrics)
                 axes = {"env": swept, "agent": agent_swept}
-                parts = {"agent": task.agent, "env": env, "evaluation": evaluation}
-                yield Configuration(
-                    label, name, axes, parts | {"metrics": self.metrics}, task, schedule
-                )
+                own, has_own_code = _described(agent=task.agent)
+                is_users = has_code or has_own_code or bool(self.metrics)
+                yield Configuration(label, name, axes, own | shared, is_users, env, task, schedule)
+
+    def _held_once(self, leaf: Any) -> Any:
+        """An equal array from an earlier task, as when only the discount is swept."""
+        return self.arrays.setdefault(array_digest(leaf), leaf) if np.size(leaf) > LARGE else leaf
 
     def _agents(
         self, label: str, defaults: Entries, own: Entries, env: Environment, copies: int
@@ -210,8 +219,8 @@ class _Agents:
         _, own = partition(own, kinds)
         self.taken |= set(kinds)
         for kind in points(kinds):
-            cls = self.reader.subclass(kind.get("type"), AGENTS, Agent) or _default_type(env)
-            rule_class = self.reader.subclass(kind.get("rule"), RULES, Rule)
+            cls = read_class(kind.get("type"), AGENTS, Agent) or _default_type(env)
+            rule_class = read_class(kind.get("rule"), RULES, Rule)
             rule_given = {} if rule_class else field_values(cls.rule)
             rule_class = rule_class or type(cls.rule)
             agent_hints = {k: hint for k, hint in field_hints(cls).items() if k != "rule"}
@@ -231,7 +240,7 @@ class _Agents:
             named = {"type": cls, "rule": rule_class}
             swept_kinds = {key: shown_name(e, named[key]) for key, e in kind.items() if e.swept}
             for point in points(inherited | own):
-                settings, swept = self.reader.settings(point, hints)
+                settings, swept = read_settings(point, hints)
                 of_rule = {key: settings.pop(key) for key in rule_hints if key in settings}
                 with located(f"agents.{label}"):
                     rule = construct(rule_class, rule_given | of_rule)
@@ -254,11 +263,11 @@ class _Agents:
             for name, value in require_section(self.document.get("metrics", {})).items():
                 with located(name):
                     require(name.isidentifier(), "a metric's name is letters, digits and _")
-                    metrics[name] = convert(self.reader.code(value), Callable[..., Any] | None)
+                    metrics[name] = convert(read_code(value), Callable[..., Any] | None)
         return metrics
 
 
-def _study(document: Section, kind: Kind, reader: Reader) -> Iterator[Configuration]:
+def _study(document: Section, kind: Kind) -> Iterator[Configuration]:
     """Every rule on every point of each of a study's problems."""
     schedule = _study_schedule(document)
     agents = {label: entries_of(s, f"agents.{label}") for label, s in document["agents"].items()}
@@ -266,15 +275,16 @@ def _study(document: Section, kind: Kind, reader: Reader) -> Iterator[Configurat
     require_size(
         sum(map(count_points, agents.values())) * sum(map(count_points, problems.values()))
     )
-    rules = [(label, *rule) for label in agents for rule in _rules(label, agents[label], reader)]
+    rules = [(label, *rule) for label in agents for rule in _rules(label, agents[label])]
     for name, cls in kind.problems.items():
         for point, (label, rule_swept, rule) in itertools.product(points(problems[name]), rules):
-            settings, swept = reader.settings(point, field_hints(cls))
+            settings, swept = read_settings(point, field_hints(cls))
             problem = construct(cls, settings)
             with located(f"agents.{label} on [{name}]"):
                 runnable = problem.runnable(rule, schedule.length)
-            axes, parts = {"env": swept, "agent": rule_swept}, {"agent": rule, "env": problem}
-            yield Configuration(label, name, axes, parts, runnable, schedule)
+            axes = {"env": swept, "agent": rule_swept}
+            described = _described(agent=rule, env=problem)
+            yield Configuration(label, name, axes, *described, problem, runnable, schedule)
 
 
 def _study_schedule(document: Section) -> Schedule:
@@ -285,22 +295,28 @@ def _study_schedule(document: Section) -> Schedule:
     return make_schedule(counts[-1], None, counts)._replace(unit="variables")
 
 
-def _rules(label: str, entries: Entries, reader: Reader) -> Iterator[tuple[Section, Rule]]:
+def _rules(label: str, entries: Entries) -> Iterator[tuple[Section, Rule]]:
     """The swept values and the rule, for each point of one section of a study."""
     for point in points(entries):
         naming, fields = partition(point, ["rule"])
-        cls = reader.subclass(naming.get("rule"), RULES, Rule) or QL
-        settings, swept = reader.settings(fields, {"rule": str} | field_hints(cls))
+        cls = read_class(naming.get("rule"), RULES, Rule) or QL
+        settings, swept = read_settings(fields, {"rule": str} | field_hints(cls))
         with located(f"agents.{label}"):
             rule = construct(cls, settings)
             check_shapes(rule)
         yield {key: shown_name(e, cls) for key, e in naming.items() if e.swept} | swept, rule
 
 
-def _fixed(cls: type[Settings], entries: Entries, reader: Reader) -> Any:
+def _described(**parts: Settings) -> tuple[Section, bool]:
+    """The settings of these objects as they are stored, and whether any is the user's code."""
+    sections = {name: section_of(part) for name, part in parts.items()}
+    return storable(sections), any(map(is_code, values_in(sections)))
+
+
+def _fixed(cls: type[Settings], entries: Entries) -> Any:
     for entry in entries.values():
         require(not entry.swept, f"{entry.section}: {entry.key} cannot be swept")
-    return cls(**reader.settings(entries, field_hints(cls))[0])
+    return cls(**read_settings(entries, field_hints(cls))[0])
 
 
 def _default_type(env: Environment) -> type[Agent]:

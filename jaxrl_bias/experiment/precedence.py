@@ -38,6 +38,17 @@ def settled(document: Section, owner: Keys, env: str) -> Entries:
     return {key: winners[key] for key in own}
 
 
+def strength(keys: Keys) -> tuple[bool, bool]:
+    """Orders overrides among themselves, as `weakest_first` orders the sections that they name."""
+    is_special = keys[0].lower() == "when"
+    return is_special, "".join(keys[2 * is_special :][:1]).lower() != DEFAULTS[0]
+
+
+def gives(section: Section, key: str) -> bool:
+    """Whether an agent's section fixes or sweeps a key."""
+    return bool(_holders(section, DEFAULTS, key))
+
+
 def override(document: Section, keys: Keys, value: Any) -> None:
     """Set a key, or replace a section, so that it wins over all that the document says.
 
@@ -106,13 +117,13 @@ def _holders(section: Section, owner: Keys, key: str) -> list[tuple[Section, str
 
 def _cut_records(document: Section, env: str | None, length: Any) -> None:
     """End the lists of records at a new length."""
-    for name in [env] if env else [None, *subsection(document, ("when",))]:
-        *_, scope = scopes = [subsection(document, keys) for keys in weakest_first((), name)]
-        given = [
-            s[key] for s in (scopes if env else [scope]) if (key := _spelling(s, "records")) in s
-        ]
-        with suppress(IndexError, TypeError):  # a wrong type is reported by the expansion
-            scope[_spelling(scope, "records")] = [t for t in given[-1] if t < length] + [length]
+    cases = subsection(document, ("when",))
+    scopes = [subsection(cases, (env,))] if env else [document, *cases.values()]
+    for scope in scopes:
+        with suppress(TypeError):  # a wrong type is reported by the expansion
+            key = _spelling(scope, "records")
+            times: Any = scope.get(key, document.get("records") if env else None)
+            scope[key] = [time for time in times if time < length] + [length]
 
 
 def keep_only(section: Section, names: list[Any]) -> None:
@@ -128,7 +139,7 @@ def split_key(key: str) -> Keys:
     try:
         section: Any = tomllib.loads(f"{key} = 0")
     except tomllib.TOMLDecodeError:
-        raise UserError("is not a dotted key") from None
+        raise UserError(f"{key}: is not a dotted key") from None
     parts = []
     while isinstance(section, dict):
         ((part, section),) = section.items()

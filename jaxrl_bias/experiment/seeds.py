@@ -56,6 +56,9 @@ class Seeds:
     def __len__(self) -> int:
         return sum(map(len, self.ranges))
 
+    def __contains__(self, seed: int) -> bool:
+        return any(seed in part for part in self.ranges)
+
     def __str__(self) -> str:
         return ",".join(f"{part.start}:{part.stop}" for part in self.ranges)
 

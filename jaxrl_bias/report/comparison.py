@@ -1,6 +1,7 @@
 """`jb.compare`, and its verdicts as tables."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -59,7 +60,7 @@ class Comparison(Verdicts, Tabulated):
 
 
 def compare(
-    *sources: Source,
+    *sources: Source | Sequence[Source],
     metric: str | None = None,
     baseline: str | None = None,
     window: str = "last_tenth",
@@ -72,4 +73,5 @@ def compare(
     "end", "last_tenth" or "all". `reference` gives each task's (low, high) scores, or names a TOML
     file of them, and adds a comparison across tasks.
     """
-    return Comparison(**vars(judge(sources, metric, baseline, window, reference, confidence)))
+    each: list[Any] = [s for x in sources for s in (x if isinstance(x, list | tuple) else [x])]
+    return Comparison(**vars(judge(each, metric, baseline, window, reference, confidence)))

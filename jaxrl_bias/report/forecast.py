@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 from jaxrl_bias.core.text import duration_text, size_text
@@ -19,6 +20,8 @@ class GroupForecast:
     program: int
     state_bytes: int  # of one run
     run_bytes: int  # with its working memory
+    final_bytes: int  # of all its runs' final states
+    keeps_states: bool
     runs_per_wave: int
     waves: int
 
@@ -29,6 +32,8 @@ class GroupForecast:
             "program": str(self.program),
             "state a run": size_text(self.state_bytes),
             "memory a run": size_text(self.run_bytes),
+            "final states": size_text(self.final_bytes)
+            + ("" if self.keeps_states else ", not kept"),
             "runs a wave": f"{self.runs_per_wave:,}",
             "waves": f"{self.waves:,}",
         }
@@ -45,12 +50,15 @@ class Forecast:
     devices: int
     machine: str
     peak_bytes: int  # of each accelerator, or of all of a host's CPU devices
+    host_bytes: int  # of the whole process, which on a CPU is the same figure
     memory: int
+    state_megabytes: float
     seconds: float | None
 
     def __str__(self) -> str:
         configurations = sum(group.configurations for group in self.groups)
         programs = len({group.program for group in self.groups})
+        kept = sum(group.final_bytes for group in self.groups if group.keeps_states)
         lines = [
             f"{self.name}: {configurations:,} configurations x {self.seeds:,} seeds, "
             f"{self.work:,} {self.unit}s in all",
@@ -58,8 +66,14 @@ class Forecast:
             + ("s, because one run of each group cannot fit together" if programs > 1 else ""),
             f"devices: {self.devices} of {self.machine}",
             f"memory: about {size_text(self.peak_bytes)} at once, "
-            f"of {size_text(self.memory)} available",
+            f"of {size_text(self.memory)} available"
+            + (
+                f"; on the host, {size_text(self.host_bytes)}"
+                * (self.host_bytes != self.peak_bytes)
+            ),
             f"per-seed curves: kept for {self.kept_seeds:,} seeds; statistics cover all",
+            f"final states, for a longer run to go on from: {size_text(kept)} are kept, "
+            f"of at most {size_text(self.state_megabytes * 1e6)} (state_megabytes)",
             "",
             plain_table("", pd.DataFrame(group.cells() for group in self.groups)),
         ]
@@ -69,17 +83,23 @@ class Forecast:
 
 
 def forecast(sweep: Sweep, trial: bool) -> Forecast:
-    layouts, remaining, rows = sweep.lay_out(), sweep.remaining(), []
+    layouts, demands, rows = sweep.lay_out(), sweep.demands(), []
     for number, layout in enumerate(layouts, 1):
         for index, shape in zip(layout.groups, layout.shapes, strict=True):
-            group = sweep.groups[index]
-            demand = plan.demand_of(group, remaining)
+            group, demand = sweep.groups[index], demands[index]
             runs = min(shape.blocks * shape.width * layout.devices, sum(demand.seeds))
             waves = plan.count_waves(demand, shape, layout.devices)
-            sizes = bytes_of(group.state), demand.run_bytes
+            sizes = (
+                bytes_of(group.state),
+                int(demand.run_bytes[0]),
+                group.final_bytes,
+                group.keeps_states,
+            )
             rows.append(
                 GroupForecast(str(group.first), len(group.indices), number, *sizes, runs, waves)
             )
+    on_device, on_host = np.max([plan.layout_bytes(layout, demands) for layout in layouts], 0)
+    on_host += sweep.process_bytes() + on_device * devices.on_cpu()
     return Forecast(
         name=sweep.grid.experiment.name,
         seeds=len(sweep.grid.seeds),
@@ -89,7 +109,9 @@ def forecast(sweep: Sweep, trial: bool) -> Forecast:
         groups=rows,
         devices=layouts[0].devices,
         machine=devices.describe(),
-        peak_bytes=max(plan.layout_bytes(layout, sweep.groups, remaining) for layout in layouts),
-        memory=plan.usable_memory(sweep.grid.options.memory_gigabytes),
+        peak_bytes=int(on_host if devices.on_cpu() else on_device),
+        host_bytes=int(on_host),
+        memory=int(plan.usable_memory(sweep.grid.options.memory_gigabytes)[0]),
+        state_megabytes=sweep.grid.options.state_megabytes,
         seconds=sum(estimate_seconds(sweep, layout) for layout in layouts) if trial else None,
     )

@@ -13,11 +13,11 @@ import xarray as xr
 from jaxrl_bias.core.errors import UserError
 from jaxrl_bias.report.cautions import banners
 from jaxrl_bias.report.comparison import compare
-from jaxrl_bias.report.figures.plates import agent_plates
-from jaxrl_bias.report.figures.studies import study_plates
-from jaxrl_bias.report.figures.style import Plate, styled
+from jaxrl_bias.report.figures.agents import agent_figures
+from jaxrl_bias.report.figures.studies import study_figures
+from jaxrl_bias.report.figures.style import ReportFigure, styled
 from jaxrl_bias.report.final import final_table
-from jaxrl_bias.results import store
+from jaxrl_bias.results.directory import FIGURES, REPORT, Directory
 
 # Without a date, the same results give the same files.
 _FORMATS = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
@@ -26,9 +26,10 @@ _FORMATS = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 def write_report(dataset: xr.Dataset, folder: Path) -> Path:
     """Write report.html and figures/ into `folder`, and return the page's path."""
     has_agents = dataset.attrs["kind"] == "agents"
-    plates = agent_plates if has_agents else study_plates
+    drawings = agent_figures if has_agents else study_figures
+    contents: dict[str, bytes] = {}
     with styled():
-        figures = [_save(plate, folder / store.FIGURES) for plate in plates(dataset)]
+        figures = [_render(drawing, contents) for drawing in drawings(dataset)]
     page = _template().render(
         about=dataset.attrs,
         versions=json.loads(dataset.attrs["versions"]),
@@ -37,18 +38,26 @@ def write_report(dataset: xr.Dataset, folder: Path) -> Path:
         figures=figures,
         comparison=_comparison(dataset) if has_agents else None,
     )
-    store.write_atomically(folder / store.REPORT, page.encode())
-    return folder / store.REPORT
+    directory, contents[REPORT] = Directory(folder), page.encode()
+    earlier = [name for name in directory.listed() if name.startswith(f"{FIGURES}/")]
+    directory.write(contents)
+    directory.remove([name for name in earlier if name not in contents])
+    return folder / REPORT
 
 
-def _save(plate: Plate, folder: Path) -> dict[str, str]:
-    """Write a figure's files, and return what the page shows of it."""
+def _render(drawing: ReportFigure, contents: dict[str, bytes]) -> dict[str, str]:
+    """Add a figure's files to `contents`, and return what the page shows of it."""
     files = {suffix: io.BytesIO() for suffix in _FORMATS}
     for suffix, file in files.items():
-        plate.figure.savefig(file, format=suffix, dpi=200, metadata=_FORMATS[suffix])
-        store.write_atomically(folder / f"{plate.name}.{suffix}", file.getvalue())
+        drawing.figure.savefig(file, format=suffix, dpi=200, metadata=_FORMATS[suffix])
+        contents[f"{FIGURES}/{drawing.name}.{suffix}"] = file.getvalue()
     image = base64.b64encode(files["svg"].getvalue()).decode()
-    return {"name": plate.name, "title": plate.title, "caption": plate.caption, "image": image}
+    return {
+        "name": drawing.name,
+        "title": drawing.title,
+        "caption": drawing.caption,
+        "image": image,
+    }
 
 
 def _comparison(dataset: xr.Dataset) -> Any:

@@ -1,16 +1,15 @@
 """One result from jobs that ran the same experiment on different seeds."""
 
 import os
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 import xarray as xr
 
+from jaxrl_bias.core.digests import json_digest
 from jaxrl_bias.core.errors import located, require
 from jaxrl_bias.experiment.document import Experiment
 from jaxrl_bias.experiment.expansion import Options
-from jaxrl_bias.experiment.identity import digest
 from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results import store
 from jaxrl_bias.results.dataset import (
@@ -20,6 +19,7 @@ from jaxrl_bias.results.dataset import (
     to_dataset,
     to_results,
 )
+from jaxrl_bias.results.directory import EXPERIMENT, PARAMETERS, Directory, atomically
 from jaxrl_bias.results.result import Result
 
 
@@ -33,7 +33,7 @@ def merge_into(
         f"{folder} is one of the folders to merge; give another --out",
     )
     first = store.load(sources[0])
-    experiment = Experiment.stored(first.attrs["experiment"], paths[0] / store.EXPERIMENT)
+    experiment = Experiment.stored(first.attrs["experiment"], paths[0] / EXPERIMENT)
     megabytes = first.attrs.get("curves_megabytes", Options.curves_megabytes)
     curves = [name for name, variable in first.data_vars.items() if "seed" in variable.dims]
     room = seeds_with_room(megabytes, first["recorded"].size * len(curves))
@@ -51,20 +51,21 @@ def merge_into(
     } | {
         "seeds": seeds,
         "experiment": experiment.override({"seeds": seeds}).to_toml(folder),
-        "identity": digest(f"{first.attrs['identity']} {seeds}".encode()),
+        "identity": json_digest([first.attrs["identity"], seeds]),
     }
     merged = to_dataset(results, time_axis(first), swept_owners(first), attrs)
     merged = merged.assign(
         first[[name for name in first.data_vars if name not in merged]].data_vars
     )
-    with store.locked(folder):
-        store.make_way(folder, overwrite)
-        for path in paths:
-            if (path / store.PARAMETERS).exists():
-                shutil.copytree(
-                    path / store.PARAMETERS, folder / store.PARAMETERS, dirs_exist_ok=True
-                )
-        store.publish(folder, merged)
+    target, arrays = Directory(folder), experiment.large_arrays()
+    parameters = {name: path for path in paths for name in Directory(path).hashed(PARAMETERS)}
+    with target.locked():
+        target.write_arrays(arrays)
+        for name, path in parameters.items():
+            with atomically(folder / name) as file:
+                file.write((path / name).read_bytes())
+        set_aside = target.is_ours(store.RESULTS) and not overwrite
+        target.replace_results(merged, (arrays | parameters).__contains__, set_aside)
     merged.encoding["source"] = str((folder / store.RESULTS).resolve())
     return merged
 

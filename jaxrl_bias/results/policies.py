@@ -1,5 +1,6 @@
 """Trained parameters: kept beside the results, and loaded to act with."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -8,46 +9,69 @@ import jax
 import numpy as np
 from flax import serialization
 
-from jaxrl_bias.core.control import in_float32
-from jaxrl_bias.core.errors import require
+from jaxrl_bias.agents import Agent
+from jaxrl_bias.core.control import reproducible
+from jaxrl_bias.core.errors import UserError, require
+from jaxrl_bias.core.settings import field_values
+from jaxrl_bias.core.validation import validated
 from jaxrl_bias.experiment.document import Experiment
 from jaxrl_bias.experiment.expansion import expand
+from jaxrl_bias.experiment.objects import is_code, values_in
 from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results import store
 from jaxrl_bias.results.dataset import swept_names
+from jaxrl_bias.results.directory import CHECKPOINT, EXPERIMENT, PARAMETERS, atomically
 from jaxrl_bias.results.naming import matching
-from jaxrl_bias.results.result import Label
 from jaxrl_bias.training.train import Policy
 
 
-def save(folder: Path, label: Label, seeds: Seeds, stacked: Any) -> None:
+def save(folder: Path, fingerprint: str, seeds: Seeds, stacked: Any) -> None:
     """`stacked` holds the parameters of each of the `seeds`, along its first axis."""
     for row, seed in enumerate(seeds.array()):
         own = jax.tree.map(lambda leaf, row=row: np.asarray(leaf[row]), stacked)
-        content = serialization.to_bytes({"parameters": own})
-        store.write_atomically(_path(folder, label.fingerprint, seed), content)
+        with atomically(folder / _name(fingerprint, seed)) as file:
+            file.write(serialization.to_bytes({"parameters": own}))
 
 
-@in_float32()
+def find(folder: Path, fingerprint: str, seed: int) -> Path | None:
+    """A run's parameters. Those of an unfinished sweep are still in its checkpoint."""
+    places = (place / _name(fingerprint, seed) for place in (folder, folder / CHECKPOINT))
+    return next(filter(Path.is_file, places), None)
+
+
+@reproducible()
 def load_policy(folder: str | os.PathLike[str], seed: int = 0, **which: Any) -> Policy:
     """The greedy policy of a run trained with `keep_parameters = true`.
 
     `which` picks the configuration by `agent`, `env` and swept settings, as far as is needed.
     """
-    folder, dataset = Path(folder), store.load(folder)
+    folder, dataset = store.results_file(folder).parent, store.load(folder)
     index, *others = matching(dataset, which, exact=True)
     names = ", ".join(["agent", "env", *swept_names(dataset)])
     require(not others, f"{1 + len(others)} configurations match {which}; pick one by {names}")
-    path = _path(folder, str(dataset["fingerprint"].values[index]), seed)
-    require(
-        path.exists(), f"{folder} has no parameters for seed {seed}; set keep_parameters = true"
-    )
-    grid = expand(Experiment.stored(dataset.attrs["experiment"], folder / store.EXPERIMENT))
-    task: Any = grid.configurations[index].runnable
-    template = {"parameters": task.parameters(jax.eval_shape(task.start, jax.random.key(0)))}
+    path = find(folder, str(dataset["fingerprint"].values[index]), seed)
+    if path is None:
+        raise UserError(f"{folder} has no parameters for seed {seed}; set keep_parameters = true")
+    experiment = Experiment.stored(dataset.attrs["experiment"], folder / EXPERIMENT)
+    with experiment.reading_code():
+        task: Any = expand(experiment).configurations[index].runnable
+        task = task.replace(agent=_as_trained(task.agent, dataset["settings"].values[index]))
+        template = {"parameters": task.parameters(jax.eval_shape(task.start, jax.random.key(0)))}
     parameters = serialization.from_bytes(template, path.read_bytes())["parameters"]
     return Policy(task.agent, task.env, parameters)
 
 
-def _path(folder: Path, fingerprint: str, seed: int) -> Path:
-    return folder / store.PARAMETERS / fingerprint / f"{seed}.msgpack"
+def _as_trained(agent: Agent, settings: str) -> Agent:
+    """With the stored values of its settings, since a default may have changed in a release."""
+    stored = json.loads(settings)["agent"]
+
+    def restored(owner: Any) -> Any:
+        fields = field_values(owner).items()
+        plain = (n for n, x in fields if n in stored and not any(map(is_code, values_in(x))))
+        return owner.replace(**{name: stored[name] for name in plain})
+
+    return validated(restored(agent).replace(rule=restored(agent.rule)))
+
+
+def _name(fingerprint: str, seed: int) -> str:
+    return f"{PARAMETERS}/{fingerprint}/{seed}.msgpack"

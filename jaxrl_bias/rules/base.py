@@ -1,6 +1,7 @@
 """The rule: how an ensemble's values at the next state become a target."""
 
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,8 @@ class Rule(Settings):
     adapts: ClassVar[tuple[str, ...]] = ()  # the fields to record as `observe` changes them
     # The fields that make a rule what it is, and that an experiment's [defaults] leave alone.
     defining: ClassVar[tuple[str, ...]] = ("atoms",)
+    # Defaults of an agent that were published together with the rule.
+    agent_defaults: ClassVar[Mapping[str, Any]] = {}
 
     def act(self, z: Array) -> Array:
         """The value to act on, or for an actor to climb."""

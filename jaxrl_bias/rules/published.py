@@ -1,5 +1,6 @@
 """The rules of the literature."""
 
+from types import MappingProxyType
 from typing import Annotated
 
 import jax.numpy as jnp
@@ -31,9 +32,12 @@ class EBQL(Rule):
     """Ensemble Bootstrapped Q-learning: `split` members select, and the rest evaluate."""
 
     split: Count = 1
+    agent_defaults = MappingProxyType({"double": True})
 
     def select(self, z: Array, k: Scalar) -> Array:
-        return z[k].mean() if self.split == 1 else mean_of(z, self.selectors(k, self.split)).mean()
+        if isinstance(self.split, int) and self.split == 1:  # a subclass may have it traced
+            return z[k].mean()
+        return mean_of(z, self.selectors(k, self.split)).mean()
 
     def evaluate(self, z: Array, k: Scalar, key: Array) -> Array:
         return mean_of(z, ~self.selectors(k, self.split))
@@ -77,6 +81,7 @@ class REDQ(Rule):
 
     members: Size = 10
     subset: Annotated[int, Meta(ge=1, le=100)] = 2
+    agent_defaults = MappingProxyType({"updates_per_step": 20})
 
     def evaluate(self, z: Array, k: Scalar, key: Array) -> Array:
         left = jnp.ones(self.members, bool)
@@ -97,6 +102,7 @@ class TQC(Rule):
     atoms: Size = 25
     drop: NonNegative = 2.0
     defining = ()
+    agent_defaults = MappingProxyType({"critic_widths": (512, 512, 512)})
 
     def evaluate(self, z: Array, k: Scalar, key: Array) -> Array:
         return ranking.sort(z.ravel())

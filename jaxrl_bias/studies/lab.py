@@ -81,6 +81,10 @@ class Trial(Runnable):
         error = estimators.largest(self.rule, state.values, legal, state.key)
         return state, {"bias": error, "mse": jnp.square(error)}
 
+    @property
+    def can_go_on(self) -> bool:
+        return False
+
     def footprint(self, state: Drawn) -> Footprint:
         parts = self.rule.members * self.rule.atoms  # a rule may compare all pairs of them
         numbers = parts * (4 * self.variables + min(parts, 256))

@@ -16,6 +16,9 @@ from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.training.correlation import member_correlation
 from jaxrl_bias.training.rollouts import Pairs, Player
 
+EVALUATED = (
+    "eval_return", "value", "bias", "normalized_bias", "return_rmse", "rmse", "member_correlation",
+)  # fmt: skip
 _ROUND = 16  # continuations that are played side by side
 _PRECISION = 0.1  # the relative standard error of a squared error at which they stop
 _MOST_TIME_LIMITS = 16  # that a rollout scores; each may have a tail to play

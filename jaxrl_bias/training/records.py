@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -30,16 +30,53 @@ def record(task: Task, run: Run, recorded: Scalar, evaluated: Scalar) -> tuple[R
         taken = [*metrics, "diverged"]
         metrics |= only_if(recorded, lambda: _users_metrics(task, run, taken), jnp.nan)
     metrics = _missing_if(diverged, metrics | {"diverged": diverged.astype(jnp.float32)})
+    run = run._replace(diverged=select(recorded, diverged, run.diverged))
+    return _closed(run, recorded), metrics
 
-    totals = run.returns, run.diagnostics, run.first_actions and run.first_actions.finished
-    returns, diagnostics, finished = jax.tree.map(lambda x: jnp.where(recorded, 0, x), totals)
-    return run._replace(
-        diverged=select(recorded, diverged, run.diverged),
-        returns=returns,
-        held=select(recorded, run.episode_metrics(), run.held),
-        diagnostics=diagnostics,
-        first_actions=run.first_actions and run.first_actions._replace(finished=finished),
-    ), metrics
+
+def totals(run: Run) -> Any:
+    """What a run has added up since its last record."""
+    return run.returns, run.diagnostics, run.first_actions and run.first_actions.finished
+
+
+def retake(
+    task: Task, run: Run, metrics: Metrics, added: Any, recorded: Array, evaluated: Array
+) -> tuple[Run, Metrics, Any]:
+    """Go through a finished run's records again, and keep only the `recorded` ones.
+
+    The totals of a record that is left out go into the next, as if it had never been taken.
+    """
+
+    def again(run: Run, earlier: Any) -> tuple[Run, Any]:
+        metrics, added, recorded, evaluated = earlier
+        run = _with_totals(run, jax.tree.map(jnp.add, totals(run), added))
+        costly = metrics.keys() & task.evaluated_metrics()
+        metrics |= {name: jnp.where(evaluated, metrics[name], jnp.nan) for name in costly}
+        metrics = _missing_if(metrics["diverged"] > 0, metrics | _averages(run))
+        return _closed(run, recorded), (metrics, totals(run))
+
+    unrecorded = _closed(run, True)._replace(held=jax.tree.map(lambda x: x * jnp.nan, run.held))
+    earlier = metrics, added, recorded, evaluated
+    retaken, (metrics, added) = jax.lax.scan(again, unrecorded._replace(agent=None), earlier)
+    since_the_last = jax.tree.map(jnp.add, totals(retaken), totals(run))
+    return _with_totals(run._replace(held=retaken.held), since_the_last), metrics, added
+
+
+def _with_totals(run: Run, totals: Any) -> Run:
+    returns, diagnostics, finished = totals
+    first_actions = run.first_actions and run.first_actions._replace(finished=finished)
+    return run._replace(returns=returns, diagnostics=diagnostics, first_actions=first_actions)
+
+
+def _closed(run: Run, recorded: Scalar) -> Run:
+    """If `recorded`, with its totals begun again."""
+    held = select(recorded, run.episode_metrics(), run.held)
+    emptied = jax.tree.map(lambda x: jnp.where(recorded, 0, x), totals(run))
+    return _with_totals(run._replace(held=held), emptied)
+
+
+def _averages(run: Run) -> Metrics:
+    return run.episode_metrics() | {name: mean.value() for name, mean in run.diagnostics.items()}
 
 
 def _missing_if(diverged: Array, metrics: Metrics) -> Metrics:
@@ -53,8 +90,7 @@ def _missing_if(diverged: Array, metrics: Metrics) -> Metrics:
 def _measure(task: Task, run: Run, evaluated: Scalar) -> Metrics:
     agent = current_agent(task, run)
     key = jax.random.fold_in(run.stream(MEASURING), run.steps)
-    metrics = run.episode_metrics() | task.errors(agent, run.agent, evaluated, key)
-    metrics |= {name: mean.value() for name, mean in run.diagnostics.items()}
+    metrics = task.errors(agent, run.agent, evaluated, key) | _averages(run)
     adapted = {f"adapted_{name}": getattr(agent.rule, name) for name in agent.rule.adapts}
     return metrics | jax.tree.map(jnp.float32, adapted)
 

@@ -18,6 +18,7 @@ class Footprint(NamedTuple):
     cpu_runs: tuple[int, int]  # the fewest that share a call's cost, and the most that help
     settings: str  # the ones to lower if a run does not fit
     measuring: int = 0
+    compiling: int = 10**8  # what XLA takes to compile it, once for all runs
     host: int = 0  # of simulators, which stay on the host whatever the device
 
 
@@ -51,6 +52,32 @@ class Runnable(Settings):
     def reopen(self, state: Any) -> Any:
         """Give a restored state that is not pure a new simulator."""
         raise NotImplementedError
+
+    @property
+    def can_go_on(self) -> bool:
+        """Whether a longer run can go on from the final state of a shorter one."""
+        return self.is_pure
+
+    def trimmed(self, state: Any, length: int) -> Any:
+        """A new state without the rows that a run this long cannot fill. They must be zeros."""
+        return state
+
+    def totals(self, state: Any) -> Any:
+        """What `measure` averages over the time since the last record, and then resets."""
+        return ()
+
+    def evaluated_metrics(self) -> tuple[str, ...]:
+        """Those that are missing unless a record is `evaluated`."""
+        return ()
+
+    def retake(
+        self, state: Any, metrics: Metrics, totals: Any, recorded: Any, evaluated: Any
+    ) -> tuple[Any, Metrics, Any]:
+        """A finished run's state, metrics and totals, had it taken only the `recorded` records.
+
+        All but the state have a leading axis over the records that it did take.
+        """
+        return state, metrics, totals
 
     def first_update(self) -> int:
         """When learning begins. The steps before it are much cheaper than those after."""

@@ -18,7 +18,7 @@ from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.envs.finite import Solved
 from jaxrl_bias.rules.shapes import check_shapes
 from jaxrl_bias.training import loop, records, regret
-from jaxrl_bias.training.evaluation import Evaluation, evaluate
+from jaxrl_bias.training.evaluation import EVALUATED, Evaluation, evaluate
 from jaxrl_bias.training.exact import acting_values, exact_metrics
 from jaxrl_bias.training.loop import Run
 from jaxrl_bias.training.runnable import Footprint, Metrics, Runnable
@@ -75,6 +75,7 @@ class Task(Runnable):
             cpu_runs=self.agent.cpu_runs,
             settings=", ".join([*sizes, "members", "atoms"]),
             measuring=self._measuring_bytes(state),
+            compiling=(6 if self.agent.learns_in_updates else 1) * 10**8,
             host=simulators * self.env.host_bytes,
         )
 
@@ -89,6 +90,20 @@ class Task(Runnable):
 
     def reopen(self, state: Run) -> Run:
         return loop.reopen(self, state)
+
+    def trimmed(self, state: Run, length: int) -> Run:
+        return state._replace(agent=self.agent.trimmed(state.agent, self.env, length))
+
+    def totals(self, state: Run) -> Any:
+        return records.totals(state)
+
+    def evaluated_metrics(self) -> tuple[str, ...]:
+        return EVALUATED if self.evaluation.episodes else ()
+
+    def retake(
+        self, state: Run, metrics: Metrics, totals: Any, recorded: Array, evaluated: Array
+    ) -> tuple[Run, Metrics, Any]:
+        return records.retake(self, state, metrics, totals, recorded, evaluated)
 
     def first_update(self) -> int:
         return self.agent.first_update()
@@ -118,6 +133,9 @@ class FiniteTask(Task):
     def has_diverged(self, state: Run) -> Array:
         # A task with traced settings and no Q* cannot raise an error, so its runs count as lost.
         return super().has_diverged(state) | jnp.isnan(self.env.truth.v[0])
+
+    def evaluated_metrics(self) -> tuple[str, ...]:
+        return ("regret",) if regret.is_costly(self.env) else ()
 
     def first_actions(self) -> FirstActions:
         return FirstActions.empty(len(self.env.shown_starts))

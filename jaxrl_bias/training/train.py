@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 
 from jaxrl_bias.agents.base import Agent
-from jaxrl_bias.core.control import in_float32, strongly_typed
-from jaxrl_bias.core.errors import require
-from jaxrl_bias.core.validation import validated
+from jaxrl_bias.core.control import reproducible, strongly_typed
+from jaxrl_bias.core.errors import located, require
+from jaxrl_bias.core.settings import field_hints
+from jaxrl_bias.core.validation import match_keys, validated
 from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.training.evaluation import Evaluation
 from jaxrl_bias.training.loop import Run
@@ -20,7 +21,7 @@ from jaxrl_bias.training.schedule import make_schedule
 from jaxrl_bias.training.task import Metric, Task, make_task
 
 
-@in_float32()
+@reproducible()
 def train(
     agent: Agent,
     env: Environment,
@@ -30,7 +31,7 @@ def train(
     episodes: int | None = None,
     records: int | Sequence[int] | None = None,
     state: Run | None = None,
-    evaluation: Evaluation | None = None,
+    evaluation: Evaluation | Mapping[str, Any] | None = None,
     metrics: Mapping[str, Metric] | None = None,
 ) -> tuple[Run, Metrics]:
     """Train one run, and return its state and each metric at each record.
@@ -43,7 +44,7 @@ def train(
     require(isinstance(env, Environment), "env: expected one such as jb.envs.make('chain')")
     require(not isinstance(key, int), "key: expected one such as jax.random.key(0)")
     require(env.is_pure, "envpool's simulators are not pure functions: train on them with jb.run")
-    evaluation = validated(evaluation or Evaluation())
+    evaluation = _checked_evaluation(evaluation or {})
     schedule = make_schedule(steps, episodes, records, evaluation.every)
     agent, env = validated(agent), validated(env).prepare()
     require(
@@ -68,19 +69,27 @@ class Policy:
     def __init__(self, agent: Agent, env: Environment, parameters: Any) -> None:
         self.agent, self.env, self.parameters = agent, env, jax.device_put(parameters)
 
-    @in_float32()
+    @reproducible()
     def __call__(self, observation: Any, key: Array | None = None) -> Array:
         """`key` only breaks ties, and is needed only if they should differ between calls."""
         key = jax.random.key(0) if key is None else key
         return _act(self.agent, self.env, self.parameters, jnp.asarray(observation), key)
 
 
-@in_float32()
+@reproducible()
 def policy(agent: Agent, env: Environment, state: Run) -> Policy:
     """The greedy policy of a state that `train` returned."""
     prepared = validated(env).prepare()
     resolved = validated(agent).resolve(prepared)
     return Policy(resolved, prepared, resolved.parameters(state.agent))
+
+
+def _checked_evaluation(given: Any) -> Evaluation:
+    with located("evaluation"):
+        if isinstance(given, Mapping):
+            given = Evaluation(**match_keys(given, field_hints(Evaluation)))
+        require(isinstance(given, Evaluation), f"expected a dict or a jb.Evaluation, got {given!r}")
+        return validated(given)
 
 
 @jax.jit

@@ -11,7 +11,7 @@ from jaxrl_bias.report.figures.curves import curve_panels
 from jaxrl_bias.report.figures.panels import Panel, draw_rows
 from jaxrl_bias.report.figures.selection import Selection, select
 from jaxrl_bias.report.figures.sheet import FULL_WIDTH, in_rows, set_ticks, set_words, sheet
-from jaxrl_bias.report.figures.style import PALETTE, TRUTH, Look, Plate, looks
+from jaxrl_bias.report.figures.style import PALETTE, TRUTH, Look, ReportFigure, looks
 from jaxrl_bias.results.naming import metric_title
 
 # The one-state task's metrics, and the size below which each one's axis is linear.
@@ -21,7 +21,7 @@ _MEANS = "Means over trials, with 95% bands. Where rules coincide, the first hid
 _MEDIANS = "Medians over the seeds that did not diverge, with 95% intervals from 6 seeds up."
 
 
-def study_plates(dataset: xr.Dataset) -> Iterator[Plate]:
+def study_figures(dataset: xr.Dataset) -> Iterator[ReportFigure]:
     """The figures of a study, from its stored results."""
     if dataset.attrs["kind"] == "estimators":
         yield from _sampling_and_noise(dataset)
@@ -31,7 +31,7 @@ def study_plates(dataset: xr.Dataset) -> Iterator[Plate]:
         yield from _one_state(dataset)
 
 
-def _sampling_and_noise(dataset: xr.Dataset) -> Iterator[Plate]:
+def _sampling_and_noise(dataset: xr.Dataset) -> Iterator[ReportFigure]:
     def panels(selection: Selection, metric: str) -> list[Panel]:
         ticks = {count: str(count) for count in dataset["variables"].values.tolist()}
         return [
@@ -52,10 +52,10 @@ def _sampling_and_noise(dataset: xr.Dataset) -> Iterator[Plate]:
         for ax in figure.axes:  # rules often coincide exactly, and the baselines come first
             for rank, line in enumerate(ax.lines):
                 line.set_zorder(3 - rank / len(ax.lines))
-        yield Plate(name, title, f"{caption} {_MEANS}", figure)
+        yield ReportFigure(name, title, f"{caption} {_MEANS}", figure)
 
 
-def _mse_by_split(dataset: xr.Dataset) -> Plate:
+def _mse_by_split(dataset: xr.Dataset) -> ReportFigure:
     splits = dataset["split"].values
     samples = len(splits) + 1
     labels = [f"SNR {snr:g}" for snr in dataset["shown_snr"].values]
@@ -65,13 +65,13 @@ def _mse_by_split(dataset: xr.Dataset) -> Plate:
     for label, mse in zip(labels, mses, strict=True):
         ax.plot(splits, mse, **styles[label]._asdict(), markevery=[int(mse.argmin())])
     ax.axvline(samples / 2, **TRUTH._asdict(), linewidth=0.8)
-    ax.set_ylim(0, 2.5 * mses.min(1).max())  # the ends soar, and would flatten the minima
+    ax.set_ylim(0, 2.5 * mses.min(1).max())  # the far larger ends would hide the minima
     set_words(ax, x=f"Samples that select, of {samples}", y="MSE, in units of σ²/N")
     caption = "W-DE on two Gaussians, exactly. SNR is their gap over σ/√N. A mark is the least MSE."
-    return Plate("mse_by_split", "MSE against the split", caption, figure)
+    return ReportFigure("mse_by_split", "MSE against the split", caption, figure)
 
 
-def _best_split(dataset: xr.Dataset) -> Plate:
+def _best_split(dataset: xr.Dataset) -> ReportFigure:
     samples, best = dataset.sizes["split"] + 1, Look(PALETTE[1])
     figure, [[ax]] = sheet([1], {f"W-DE of {samples} samples": best, "DE": TRUTH})
     shares = dataset["best_split"].values / samples
@@ -81,19 +81,19 @@ def _best_split(dataset: xr.Dataset) -> Plate:
     ax.xaxis.set_major_formatter("{x:g}")
     set_words(ax, x="SNR", y="Best share that selects")
     caption = "Two Gaussians, exactly. EE with K members selects with a share of 1/K."
-    return Plate("best_split", "The best split against SNR", caption, figure)
+    return ReportFigure("best_split", "The best split against SNR", caption, figure)
 
 
-def _one_state(dataset: xr.Dataset) -> Iterator[Plate]:
+def _one_state(dataset: xr.Dataset) -> Iterator[ReportFigure]:
     selection = select(dataset, most_panels=_MOST_TASKS)
     for number, (place, own) in enumerate(selection.panels.items(), 1):
         suffix, where = (f"_{number}", f": {place}") if len(selection.panels) > 1 else ("", "")
         configs = {label: config for label, (config, *_) in own.items()}
         caption = f"The acting values less the greedy policy's true Q, at the end. {_MEDIANS}"
         figure = _comparison(dataset, configs, selection)
-        yield Plate(f"comparison{suffix}", f"The rules compared{where}", caption, figure)
+        yield ReportFigure(f"comparison{suffix}", f"The rules compared{where}", caption, figure)
         figure = _course(dataset, configs, selection)
-        yield Plate(f"course{suffix}", f"Bias during training{where}", _MEDIANS, figure)
+        yield ReportFigure(f"course{suffix}", f"Bias during training{where}", _MEDIANS, figure)
 
 
 def _comparison(dataset: xr.Dataset, configs: dict[str, int], selection: Selection) -> Figure:

@@ -45,7 +45,7 @@ _SETTINGS: dict[Any, Any] = {
 }
 
 
-class Plate(NamedTuple):
+class ReportFigure(NamedTuple):
     """A figure of the report."""
 
     name: str  # a safe stem for its files

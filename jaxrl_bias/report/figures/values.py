@@ -42,7 +42,7 @@ def _panel(
         Series(label, looks[label]._replace(linestyle="none"), x, table.at(legal), separate=True)
         for label, table in tables.items()
     ]
-    # One dash for each pair; the NaN lifts the pen.
+    # One dash for each pair; a NaN breaks the line between them.
     ends = (x[:, None] + widths[:, None] * [-0.5, 0.5, np.nan]).ravel()
     levels = Estimate(truth[legal].repeat(3), *np.full((2, len(ends)), np.nan))
     series.append(Series("Q*", Look(INK), ends, levels))

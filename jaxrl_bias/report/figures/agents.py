@@ -14,7 +14,7 @@ from jaxrl_bias.report.figures.maps import draw_maps, find_leads
 from jaxrl_bias.report.figures.panels import Panel, draw_rows
 from jaxrl_bias.report.figures.selection import MOST_PANELS, Selection, select
 from jaxrl_bias.report.figures.sheet import FULL_WIDTH, in_rows
-from jaxrl_bias.report.figures.style import Plate
+from jaxrl_bias.report.figures.style import ReportFigure
 from jaxrl_bias.report.figures.sweeps import sweep_panels
 from jaxrl_bias.report.figures.values import value_panels
 from jaxrl_bias.results.dataset import TABLE, swept_names
@@ -37,7 +37,7 @@ _READINGS = {
 }
 
 
-def agent_plates(dataset: xr.Dataset) -> Iterator[Plate]:
+def agent_figures(dataset: xr.Dataset) -> Iterator[ReportFigure]:
     dataset = uncancelled(dataset)
     measured = measured_metrics(dataset)
     headline = _headline_metrics(dataset, measured)
@@ -76,31 +76,31 @@ def _all_or_sample(dataset: xr.Dataset, most: int, without: Sequence[str] = ()) 
     return select(dataset, without=without, most_panels=most if fits else _SAMPLED_PANELS)
 
 
-def _overview(dataset: xr.Dataset, metrics: Sequence[str]) -> Plate:
+def _overview(dataset: xr.Dataset, metrics: Sequence[str]) -> ReportFigure:
     selection = _all_or_sample(dataset, MOST_PANELS)
     figure = draw_rows(_curve_rows(dataset, metrics, selection), selection.note)
     caption = " ".join([_BANDS, *(_READINGS[metric] for metric in metrics if metric in _READINGS)])
-    return Plate("overview", "Overview", caption, figure)
+    return ReportFigure("overview", "Overview", caption, figure)
 
 
-def _by_start(dataset: xr.Dataset, measured: Sequence[str], selection: Selection) -> Plate:
+def _by_start(dataset: xr.Dataset, measured: Sequence[str], selection: Selection) -> ReportFigure:
     metrics = [name for name in ("bias_by_start", "optimal_action_by_start") if name in measured]
     by_metric = [curve_panels(dataset, metric, selection) for metric in metrics]
     lines = [panels[place] for place in selection.panels for panels in by_metric]
     rows = [row for line in lines if line for row in in_rows(line, 6)]
     caption = f"Each start state by itself: on the meta chain, each chain. {_BANDS}"
     figure = draw_rows(rows, selection.note, share_y=True)
-    return Plate("by_start", "Start by start", caption, figure)
+    return ReportFigure("by_start", "Start by start", caption, figure)
 
 
-def _values(dataset: xr.Dataset, selection: Selection) -> Iterator[Plate]:
+def _values(dataset: xr.Dataset, selection: Selection) -> Iterator[ReportFigure]:
     if rows := [[panel] for panel in value_panels(dataset, selection)]:
         caption = "The acting values at the end of training, as means over seeds, beside Q*."
         figure = draw_rows(rows, selection.note, width=FULL_WIDTH)
-        yield Plate("values", "Learnt values", caption, figure)
+        yield ReportFigure("values", "Learnt values", caption, figure)
 
 
-def _sweep(dataset: xr.Dataset, metrics: Sequence[str], setting: str) -> Plate:
+def _sweep(dataset: xr.Dataset, metrics: Sequence[str], setting: str) -> ReportFigure:
     selection = _all_or_sample(dataset, _MOST_DETAILED_PANELS, without=[setting])
     columns = [sweep_panels(dataset, metric, setting, selection) for metric in metrics]
     rows = [[panel for panel in row if _has_figures(panel)] for row in zip(*columns, strict=True)]
@@ -108,10 +108,12 @@ def _sweep(dataset: xr.Dataset, metrics: Sequence[str], setting: str) -> Plate:
     caption = "Final means with their 95% intervals."
     if not all(setting_texts(dataset, setting)):
         caption += f" Level lines are the agents that do not sweep {setting}."
-    return Plate(_stem(f"sweep_{setting}"), f"Against {setting_title(setting)}", caption, figure)
+    return ReportFigure(
+        _stem(f"sweep_{setting}"), f"Against {setting_title(setting)}", caption, figure
+    )
 
 
-def _map(dataset: xr.Dataset, metric: str, x: str, y: str) -> Plate:
+def _map(dataset: xr.Dataset, metric: str, x: str, y: str) -> ReportFigure:
     found = find_leads(dataset, metric, x, y)
     caption = "The final mean, at the best of any other swept settings."
     if len(found.looks) > 1:
@@ -121,15 +123,15 @@ def _map(dataset: xr.Dataset, metric: str, x: str, y: str) -> Plate:
             "The margins are not corrected for the number of cells."
         )
     title = f"{metric_title(metric)} over {setting_title(x)} and {setting_title(y)}"
-    return Plate(f"map_{metric}", title, caption, draw_maps(found))
+    return ReportFigure(f"map_{metric}", title, caption, draw_maps(found))
 
 
-def _diagnostics(dataset: xr.Dataset, metrics: Sequence[str], selection: Selection) -> Plate:
+def _diagnostics(dataset: xr.Dataset, metrics: Sequence[str], selection: Selection) -> ReportFigure:
     caption = _BANDS
     if any(metric.endswith("_by_member") for metric in metrics):
         caption += " A figure kept by member has a line for each member, and no band."
     figure = draw_rows(_curve_rows(dataset, metrics, selection), selection.note)
-    return Plate("diagnostics", "Other metrics", caption, figure)
+    return ReportFigure("diagnostics", "Other metrics", caption, figure)
 
 
 def _curve_rows(
