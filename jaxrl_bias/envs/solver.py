@@ -200,7 +200,7 @@ def _towards_an_end(model: _Model) -> np.ndarray:
     is_step = distance[following] < distance[state]
     nears = ending | (model.allowed & np.isinf(distance)[:, None])
     nears[state[is_step], action[is_step]] = True
-    # Take the action likeliest to near the end: one that only might could take almost for ever.
+    # Take the action that brings the end nearest on average. Another could take almost for ever.
     return np.where(nears, model.expected(np.minimum(distance, len(distance))), np.inf).argmin(1)
 
 
