@@ -99,7 +99,7 @@ def results_folder(experiment: Experiment, out: str | os.PathLike[str] | None) -
     if out is not None:
         return Path(out).expanduser()
     name = experiment.name
-    with located(experiment.origin):
+    with located(experiment.location):
         require(Path(name).name == name and name.strip("."), f"name: {name!r} cannot name a folder")
     return Path("results", name)
 

@@ -10,10 +10,10 @@ from jaxrl_bias.experiment.document import bundled_names
 
 pytestmark = pytest.mark.bundled
 
-# Most go just past their warm-up. Atari's warm-up, replay and episodes are shortened too.
+# Most go just past their warm-up. Atari's warm-up and episodes are shortened too.
 SHORTENED = {
     "atari": "--seeds 1 --steps 40 --set records=1 --set defaults.warmup_steps=20 "
-    "--set defaults.replay_capacity=100 --set evaluation.max_steps=300",
+    "--set evaluation.max_steps=300",
     "cartpole": "--steps 1500",
     "ebql_controls": "--seeds 8 --steps 600",
     "estimators": "--seeds 1000",

@@ -222,9 +222,9 @@ def test_statistics_of_ten_million_runs_agree_with_float64(offset, spread):
     st.lists(st.integers(1, 200), min_size=1, max_size=6), st.integers(1, 8), st.integers(11, 3_000)
 )
 def test_waves_fit_and_cover_each_run_once_however_they_are_resumed(counts, devices, memory):
-    demand = plan.Demand(counts, run_bytes=10, block_bytes=1, most_runs=64)
-    (shape,) = plan.fit([demand], devices, memory)
-    assert plan.wave_bytes(demand, shape) <= memory
+    demand = plan.Demand(counts, run=plan.Memory(10), block=plan.Memory(1), most_runs=64)
+    (shape,) = plan.fit([demand], devices, plan.Memory(memory))
+    assert plan.wave_bytes(demand, shape).device <= memory
     whole, left = shape._replace(blocks=shape.blocks * devices), [Seeds.parse(n) for n in counts]
     waves = list(plan.cut(left, whole))
     assert len(waves) == plan.count_waves(demand, shape, devices)

@@ -159,3 +159,20 @@ def test_states_may_be_deleted_or_cut_short(run):
     for file, size in zip(Path("cut/states").iterdir(), (10, 5_000), strict=True):
         os.truncate(file, size)
     assert [run(TABLES, out, episodes=20)[1] for out in ("out", "cut")] == [6 * 20] * 2
+
+
+@pytest.mark.parametrize("records", [25, 70])
+def test_twice_as_long_goes_on_whatever_the_number_of_records(run, records):
+    costly = {"env": {"name": "grid_world", "size": 6}, "agents": {"QL": {}}, "records": records}
+    run(costly, steps=333)
+    longer, trained = run(costly, steps=666)
+    assert trained == 5 * 333
+    assert_same(longer, run(costly, "fresh", steps=666)[0])
+
+
+def test_states_go_with_the_runs_that_they_belong_to(run):
+    for seeds in ("0:3", "1:4", "2:5"):
+        run(TABLES, episodes=5, seeds=seeds)
+        assert len(list(Path("out/states").iterdir())) == 2
+    run(TABLES, episodes=5, seeds="2:5", state_megabytes=0)
+    assert not Path("out/states").exists()

@@ -92,7 +92,7 @@ def test_on_an_accelerator_the_hosts_memory_bounds_a_wave_too(monkeypatch):
     assert plan.groups[0].waves > 5 and "on the host" in str(plan)
 
 
-def test_a_dense_mdp_is_held_once_and_stored_once_as_an_array(write):
+def test_a_dense_mdp_is_deduplicated_and_stored_once_as_an_array(write):
     rng = np.random.default_rng(0)
     probability = rng.dirichlet(np.ones(60), (60, 2))
     env = {"name": "finite_mdp", "probability": probability.tolist(), "reward": rng.random((60, 2))}

@@ -153,3 +153,50 @@ def test_the_first_releases_folder_is_recognised_without_a_ledger(write):
     jb.run("e.toml", report=False)
     assert snapshot(OUT / "replaced/1") == stored
     assert mine.read_text() == "<title>mine</title>"
+
+
+def test_results_that_the_user_keeps_in_checkpoint_stay(first):
+    (OUT / "checkpoint").mkdir()
+    shutil.copy(OUT / "results.nc", OUT / "checkpoint")
+    jb.run("e.toml", seeds=3, report=False)
+    xr.testing.assert_equal(jb.load(OUT / "checkpoint"), first)
+
+    jb.run("e.toml", out="other/checkpoint", report=False)
+    before = snapshot("other")
+    with pytest.raises(jb.UserError, match="checkpoint holds results of its own"):
+        jb.run("e.toml", out="other")
+    assert snapshot("other") == before
+
+
+@pytest.mark.parametrize("name", ["checkpoint", "states", "figures"])
+def test_a_file_in_the_place_of_a_subfolder_is_refused_before_training(write, name):
+    write("e.toml", FILE)
+    write(OUT / name, "mine")
+    with pytest.raises(jb.UserError, match=f"{name} is a file, not a folder; move it"):
+        jb.run("e.toml", progress=pytest.fail)
+    assert snapshot(OUT) == {name: b"mine"}
+
+
+def test_an_edited_experiment_file_keeps_its_arrays(write):
+    env = {"name": "finite_mdp", "next_state": [[0] * 1001], "reward": 0}
+    jb.run(jb.Experiment(steps=1, seeds=1, env=env, agents={"QL": {}}), out=OUT, report=False)
+    source = OUT / "experiment.toml"
+    source.write_text(source.read_text() + "# mine now\n")
+    jb.run(write("e.toml", FILE), overwrite=True, report=False)
+    assert jb.plan(source).seeds == 1
+
+
+@pytest.mark.parametrize("damage", [os.remove, lambda file: os.truncate(file, 20)])
+def test_a_damaged_checkpoint_or_ledger_costs_only_time(first, caplog, damage):
+    damage(OUT / ".written.json")
+    with pytest.raises(KeyboardInterrupt):
+        jb.run("e.toml", seeds=4, progress=stop)
+    damage(next(OUT.glob("checkpoint/states/*.wave")))
+    resumed = jb.run("e.toml", seeds=4, report=False)
+    assert "the runs under way start again" in caplog.text
+    xr.testing.assert_allclose(resumed, jb.run("e.toml", seeds=4, out="fresh", report=False))
+
+
+def test_finished_results_need_no_memory_to_train(first):
+    again = jb.run("e.toml", set={"memory_gigabytes": 1e-9}, report=False)
+    xr.testing.assert_equal(again, first)

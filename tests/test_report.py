@@ -42,6 +42,7 @@ def test_the_page_is_self_contained_and_labels_stay_text(tmp_path):
     assert 'class="alert"' not in page
     files = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.*")}
     assert files == {
+        ".written.json",
         "report.html",
         *(f"figures/{name}" for name in ("mine.txt", "overview.pdf", "overview.svg")),
     }

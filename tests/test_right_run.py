@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import flax.linen as nn
 import flax.struct
@@ -244,3 +245,72 @@ def test_lists_folders_and_dicts_will_do_where_users_give_them(write):
     assert np.isnan(metrics["regret"]).tolist() == [True, False] * 2
     with pytest.raises(jb.UserError, match=r"evaluation: unknown key 'episode'"):
         jb.train(*given, steps=4, evaluation={"episode": 2})
+
+
+class Weights(NamedTuple):
+    scale: float
+
+
+class Around(jb.rules.QL):
+    inner: jb.rules.Rule = jb.rules.QL()
+    weights_of: Weights = Weights(1.0)
+
+    def evaluate(self, z, k, key):
+        return self.weights_of.scale * self.inner.evaluate(z, k, key) + 100
+
+
+class Shift(jb.rules.QL):
+    by: float = 0.0
+
+    def evaluate(self, z, k, key):
+        return z[0] + self.by
+
+
+def test_settings_inside_settings_are_trained_and_told_apart(write):
+    line = jb.Experiment.load(write("e.toml", LINE))
+    rules = {
+        101: Around(),
+        103: Around(inner=Shift(by=2.0)),
+        104: Around(inner=Shift(by=3.0)),
+        108: Around(inner=Shift(by=3.0), weights_of=Weights(2.0)),
+    }
+    for expected, rule in rules.items():
+        agent = jb.agents.Tabular(rule=rule, learning_rate=1.0)
+        assert value(line.override({"agents.mine": agent})) == expected
+    assert jb.load("out")["agent"].item() == "Mine"
+
+
+def test_a_rules_field_may_not_hide_the_rule():
+    class Hiding(jb.rules.QL):
+        rule: jb.rules.Rule = jb.rules.QL()
+
+    with pytest.raises(jb.UserError, match="Hiding: no field may be called rule"):
+        jb.Experiment(agents={"A": {"rule": Hiding()}})
+
+
+def test_a_helper_that_the_user_has_imported_from_elsewhere_is_read_anew(write, monkeypatch):
+    write_rule(write, "lab", "SCALE * z[0]", "from afar import SCALE")
+    write("elsewhere/afar.py", "SCALE = 2")
+    monkeypatch.syspath_prepend("elsewhere")
+    monkeypatch.setitem(sys.modules, "afar", importlib.import_module("afar"))
+    write("elsewhere/afar.py", "SCALE = 30")
+    assert value("lab/e.toml") == 30
+
+
+def test_a_library_outside_site_packages_is_imported_once(write, monkeypatch):
+    write_rule(write, "lab", "z[0]", "import a_library")
+    write("target/a_library-1.0.dist-info/METADATA", "")
+    write("target/a_library.py", "print('imported', file=open('imports.txt', 'a'), flush=True)")
+    monkeypatch.syspath_prepend(Path("target").resolve())
+    assert value("lab/e.toml") == value("lab/e.toml") == 1
+    assert Path("imports.txt").read_text() == "imported\n"
+
+
+def test_a_policy_says_when_its_code_has_changed(write, caplog):
+    write_rule(write, "lab", "z[0]")
+    value("lab/e.toml", set={"keep_parameters": True})
+    jb.load_policy("out")
+    assert "has changed" not in caplog.text
+    write_rule(write, "lab", "2 * z[0]")
+    jb.load_policy("out")
+    assert "has changed since Mine on finite_mdp was trained" in caplog.text

@@ -46,7 +46,7 @@ class Agent(Settings):
         """This agent with every default filled in. Raises `UserError` if it cannot run in `env`."""
         raise NotImplementedError
 
-    def lasting(self, steps: int) -> Self:
+    def for_length(self, steps: int) -> Self:
         """This agent with any default filled in that depends on the run's length."""
         return self
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_bias.core.integers import ceil_div
 from jaxrl_bias.core.settings import Scalar
 
 _BRANCHES = 32
@@ -17,9 +18,9 @@ class Priorities(NamedTuple):
 
     @classmethod
     def empty(cls, capacity: int) -> "Priorities":
-        nodes = [-(-capacity // _BRANCHES)]
+        nodes = [ceil_div(capacity, _BRANCHES)]
         while nodes[-1] > 1:
-            nodes.append(-(-nodes[-1] // _BRANCHES))
+            nodes.append(ceil_div(nodes[-1], _BRANCHES))
         return cls(tuple(jnp.zeros((count, _BRANCHES)) for count in nodes), jnp.ones(()))
 
     def trimmed(self, rows: int) -> "Priorities":

@@ -98,7 +98,7 @@ class TrulyPPO(NetworkAgent):
         require_continuous(self, env)
         return self
 
-    def lasting(self, steps: int) -> Self:
+    def for_length(self, steps: int) -> Self:
         return self.replace(anneal_steps=float(steps)) if self.anneal_steps is None else self
 
     def init(self, env: Environment, key: Array) -> PPOState:

@@ -83,5 +83,5 @@ def greedy(values: Array, legal: Scalar, key: Array) -> Array:
 
 def epsilon_greedy(values: Array, legal: Scalar, epsilon: Scalar, key: Array) -> Array:
     coin_key, tie_key = branch(key, 2)
-    # To explore is to find all legal actions tied.
+    # Exploring sets all values equal, so that the tie-break picks a legal action uniformly.
     return greedy(jnp.where(uniform(coin_key) < epsilon, 0.0, values), legal, tie_key)

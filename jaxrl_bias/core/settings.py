@@ -56,7 +56,7 @@ class Settings:
         return dataclasses.replace(self, **changes)
 
     @classmethod
-    def origin(cls) -> Any:
+    def made_from(cls) -> Any:
         """What a file must name to get this class: the class, or an object that it is made from."""
         return cls
 
@@ -66,6 +66,10 @@ class Settings:
 
     def check(self) -> None:
         """Raise `UserError` if fields contradict each other. Sees only concrete values."""
+
+
+def is_settings_class(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, Settings)
 
 
 def field_hints(cls: type) -> dict[str, Any]:
@@ -108,7 +112,7 @@ def field_values(settings: Settings) -> dict[str, Any]:
 def _is_traced(hint: Any) -> bool:
     if STATIC in getattr(hint, "__metadata__", ()):
         return False
-    if hint in (float, jax.Array) or (isinstance(hint, type) and issubclass(hint, Settings)):
+    if hint in (float, jax.Array) or is_settings_class(hint):
         return True
     is_named_tuple = hasattr(hint, "_fields")
     parts = typing.get_type_hints(hint).values() if is_named_tuple else typing.get_args(hint)

@@ -14,7 +14,13 @@ import msgspec
 import numpy as np
 
 from jaxrl_bias.core.errors import UserError, located, match_name, require
-from jaxrl_bias.core.settings import Settings, field_hints, field_values, options_of
+from jaxrl_bias.core.settings import (
+    Settings,
+    field_hints,
+    field_values,
+    is_settings_class,
+    options_of,
+)
 
 S = TypeVar("S", bound=Settings)
 
@@ -25,7 +31,7 @@ _DATA = (bool, int, float, str, list, dict, type(None))
 
 def accepts_code(hint: Any) -> bool:
     """Whether a field may hold a user's own object, which a file names as `module:name`."""
-    return any(typing.get_origin(option) is Callable for option in options_of(hint))
+    return any(typing.get_origin(o) is Callable or is_settings_class(o) for o in options_of(hint))
 
 
 def can_be_auto(hint: Any) -> bool:
@@ -39,6 +45,10 @@ def convert(value: Any, hint: Any) -> Any:
         return None
     if jax.Array in options_of(hint) and value is not None:
         return _numeric_array(value)
+    if is_settings_class(hint):
+        if not isinstance(value, hint):
+            raise UserError(f"expected an instance of {hint.__name__}, got {value!r}")
+        return validated(value)
     plain = _plain(value)
     if accepts_code(hint) and not isinstance(plain, _DATA):
         return value
@@ -83,11 +93,7 @@ def validated(settings: S) -> S:
     for name, value in field_values(settings).items():
         hint = hints[name]
         with located(name):
-            if isinstance(hint, type) and issubclass(hint, Settings):
-                if not isinstance(value, hint):
-                    raise UserError(f"expected an instance of {hint.__name__}, got {value!r}")
-                checked[name] = validated(value)
-            elif is_concrete(value):
+            if is_settings_class(hint) or is_concrete(value):
                 checked[name] = convert(value, hint)
     settings = settings.replace(**checked)
     if is_concrete(settings):

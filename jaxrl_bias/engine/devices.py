@@ -44,6 +44,11 @@ def gather(number: float) -> list[float]:
     return np.ascontiguousarray(gathered).view(np.float64).ravel().tolist()
 
 
+def barrier() -> None:
+    """Wait until every host has come this far."""
+    gather(0)
+
+
 def fetch(tree: T) -> T:
     """Sharded arrays, whole, on every host."""
     if jax.process_count() == 1:

@@ -53,7 +53,7 @@ class Group:
     seeds: list[Seeds]  # for each configuration
     keeps_parameters: bool
     keeps_states: bool = False  # the final ones, for a longer run to go on from
-    origin: Schedule | None = None  # of the shorter runs that these go on from
+    shorter: Schedule | None = None  # of the finished runs that these go on from
 
     @property
     def schedule(self) -> Schedule:
@@ -66,7 +66,7 @@ class Group:
 
     @property
     def start_time(self) -> int:
-        return self.origin.length if self.origin else 0
+        return self.shorter.length if self.shorter else 0
 
     @property
     def work(self) -> int:
@@ -82,7 +82,10 @@ class Group:
         return self._shapes(self.start, jax.eval_shape(jax.random.key, 0))
 
     def history(self, schedule: Schedule) -> jax.ShapeDtypeStruct:
-        """Room for each of a run's records with its totals, and a last row for what is neither."""
+        """A row for each of a run's records: its packed metrics, then the totals behind its means.
+
+        One more row takes the writes of segments that end at no record, and is never read.
+        """
         totals = sum(leaf.size for leaf in jax.tree.leaves(self.runnable.totals(self.state)))
         return jax.ShapeDtypeStruct((len(schedule.times) + 1, self.columns + totals), jnp.float32)
 
@@ -130,7 +133,7 @@ class Group:
 
 
 def make_groups(grid: Grid, reusable: Sequence[bool]) -> list[Group]:
-    """The final states are kept of as many groups as have room, the smallest first."""
+    """The grid's groups. Those with the smallest final states keep them, while there is room."""
     alike: dict[Any, list[int]] = {}
     for index, configuration in enumerate(grid.configurations):
         alike.setdefault(configuration.structure, []).append(index)
@@ -142,7 +145,7 @@ def make_groups(grid: Grid, reusable: Sequence[bool]) -> list[Group]:
         groups.append(Group(indices, own[0], stacked, seeds, grid.options.keep_parameters))
     room = grid.options.state_megabytes * 1e6
     for group in sorted(groups, key=lambda group: group.final_bytes):
-        if group.runnable.can_go_on and reusable[group.indices[0]]:
+        if group.runnable.can_extend and reusable[group.indices[0]]:
             room -= group.final_bytes
             group.keeps_states = room >= 0
     return groups

@@ -4,12 +4,13 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
-import numpy as np
 
 from jaxrl_bias.core.errors import require
+from jaxrl_bias.core.integers import ceil_div
 from jaxrl_bias.core.text import size_text
 from jaxrl_bias.core.tracing import bytes_of
 from jaxrl_bias.engine import devices
@@ -24,12 +25,39 @@ _CPU_CACHE_BYTES = 24 * 10**6  # a CPU is fastest when the runs in hand stay in 
 _ACCELERATOR_RUNS = 2**20
 
 
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one accelerator, or on all of a host's CPU devices; and on the host beside that."""
+
+    device: float = 0
+    host: float = 0
+
+    def __add__(self, other: "Memory") -> "Memory":
+        return Memory(self.device + other.device, self.host + other.host)
+
+    def __mul__(self, count: float) -> "Memory":
+        return Memory(self.device * count, self.host * count)
+
+    def __le__(self, other: "Memory") -> bool:
+        return self.device <= other.device and self.host <= other.host
+
+    def on_each_of(self, count: int) -> "Memory":
+        """What it adds up to when each of `count` devices takes this much."""
+        on_a_host = min(count, jax.local_device_count())
+        return Memory(self.device * (on_a_host if devices.on_cpu() else 1), self.host * on_a_host)
+
+    def for_each_of(self, count: int) -> "Memory":
+        """What each of `count` devices may take of it."""
+        sharing = Memory(1, 1).on_each_of(count)
+        return Memory(self.device / sharing.device, self.host / sharing.host)
+
+
 class Demand(NamedTuple):
-    """What one group asks of a device. Each size is a pair: in its memory, and in the host's."""
+    """What one group asks of a device."""
 
     seeds: list[int]  # how many are left, for each configuration
-    run_bytes: Any
-    block_bytes: Any  # of settings and MDPs, which the seeds of a block share, and of statistics
+    run: Memory
+    block: Memory  # of settings and MDPs, which the seeds of a block share, and of statistics
     most_runs: int  # at once; more would be no faster
 
 
@@ -68,7 +96,7 @@ def demand_of(group: Group, remaining: Sequence[Seeds]) -> Demand:
     footprint, segments = group.footprint, segments_per_call(group)
     fewest, most = footprint.cpu_runs
     in_cache = min(max(_CPU_CACHE_BYTES // footprint.update, fewest), most)
-    schedules = [group.schedule] * group.keeps_states + [group.origin] * bool(group.origin)
+    schedules = group.schedule if group.keeps_states else None, group.shorter
     state = bytes_of([group.state, *(group.history(s) for s in schedules if s)])
     curves, sums = 4 * len(group.scalars), 4 * moments.ROWS * group.columns  # of one record
     settings = sum(leaf.values[0].nbytes for leaf in group.leaves if not leaf.is_shared)
@@ -76,11 +104,11 @@ def demand_of(group: Group, remaining: Sequence[Seeds]) -> Demand:
     on_device = state + footprint.update + footprint.measuring + 2 * segments * curves
     on_host = jax.process_count() * (segments * curves + parameters)  # every host gathers all
     # A CPU's memory is the host's, so there `memory_gigabytes` has to cover simulators too.
-    simulators = np.array([1, 0] if devices.on_cpu() else [0, 1]) * footprint.host
+    simulators = Memory(footprint.host) if devices.on_cpu() else Memory(host=footprint.host)
     return Demand(
         seeds=list(map(len, remaining)),
-        run_bytes=np.array([on_device, on_host], float) + simulators,
-        block_bytes=np.array([settings + 2 * segments * sums, len(group.schedule.times) * sums]),
+        run=Memory(on_device, on_host) + simulators,
+        block=Memory(settings + 2 * segments * sums, len(group.schedule.times) * sums),
         most_runs=in_cache if devices.on_cpu() else _ACCELERATOR_RUNS,
     )
 
@@ -90,15 +118,14 @@ def segments_per_call(group: Group) -> int:
     return min(len(group.schedule.times), RECORDS_PER_CALL) + 1
 
 
-def usable_memory(gigabytes: float | None) -> np.ndarray:
-    """Of each accelerator, or of all of a host's CPU devices; and of the host beside that."""
+def usable_memory(gigabytes: float | None) -> Memory:
     free = devices.free_memory()
     host = (_HOST_SHARE if devices.on_cpu() else _USABLE_SHARE) * devices.free_host_memory()
-    return np.array([gigabytes * 1e9 if gigabytes else _USABLE_SHARE * free, host])
+    return Memory(gigabytes * 1e9 if gigabytes else _USABLE_SHARE * free, host)
 
 
 def make_layouts(
-    groups: Sequence[Group], demands: Sequence[Demand], memory: np.ndarray
+    groups: Sequence[Group], demands: Sequence[Demand], memory: Memory
 ) -> list[Layout]:
     """Lay out the runs that are left within `usable_memory`."""
     least = {i: wave_bytes(d, Shape(1, 1)) for i, d in enumerate(demands) if any(d.seeds)}
@@ -106,37 +133,39 @@ def make_layouts(
         return []
     fewest = jax.device_count() if jax.process_count() > 1 else 1  # every host must take part
     for i, size in least.items():
-        _require_room(groups[i], size * _sharers(fewest), memory)
+        _require_room(groups[i], size.on_each_of(fewest), memory)
     count = max(fewest, min(jax.device_count(), max(sum(d.seeds) for d in demands)))
-    while not all(_fits(size * _sharers(count), memory) for size in least.values()):
+    while not all(size.on_each_of(count) <= memory for size in least.values()):
         count -= 1
-    memory = memory / _sharers(count)
+    memory = memory.for_each_of(count)
     return [
         Layout(own, fit([demands[i] for i in own], count, memory), count)
         for own in _pack(least, memory)
     ]
 
 
-def layout_bytes(layout: Layout, demands: Sequence[Demand]) -> np.ndarray:
+def layout_bytes(layout: Layout, demands: Sequence[Demand]) -> Memory:
     """What a wave takes of `usable_memory`."""
     own, count = [demands[index] for index in layout.groups], layout.devices_here()
-    return sum(map(wave_bytes, own, layout.whole_shapes())) / count * _sharers(count)
+    return (_total(own, layout.whole_shapes()) * (1 / count)).on_each_of(count)
 
 
-def wave_bytes(demand: Demand, shape: Shape) -> Any:
-    return shape.blocks * (shape.width * demand.run_bytes + demand.block_bytes)
+def wave_bytes(demand: Demand, shape: Shape) -> Memory:
+    return (demand.run * shape.width + demand.block) * shape.blocks
 
 
 def count_waves(demand: Demand, shape: Shape, devices: int) -> int:
-    return _ceil(sum(_ceil(seeds, shape.width) for seeds in demand.seeds), shape.blocks * devices)
+    return ceil_div(
+        sum(ceil_div(seeds, shape.width) for seeds in demand.seeds), shape.blocks * devices
+    )
 
 
-def fit(demands: Sequence[Demand], devices: int, memory: Any) -> list[Shape]:
+def fit(demands: Sequence[Demand], devices: int, memory: Memory) -> list[Shape]:
     """The shapes that need the fewest waves. One run of each group must fit."""
     waves = 1
     while True:
         shapes = [_shape(demand, devices, waves) for demand in demands]
-        if _fits(sum(map(wave_bytes, demands, shapes)), memory) or set(shapes) == {(1, 1)}:
+        if _total(demands, shapes) <= memory or set(shapes) == {(1, 1)}:
             return shapes
         waves = max(waves + 1, int(waves * 1.1))
 
@@ -158,11 +187,11 @@ def _blocks(configuration: int, seeds: Seeds, width: int) -> Iterator[Block]:
         seeds -= first
 
 
-def _pack(least: dict[int, Any], memory: Any) -> list[list[int]]:
+def _pack(least: dict[int, Memory], memory: Memory) -> list[list[int]]:
     """The groups of each program: all in one, unless one run of each cannot fit together."""
     programs: list[list[int]] = []
     for index, size in least.items():
-        if not programs or not _fits(size + sum(least[i] for i in programs[-1]), memory):
+        if not programs or not sum((least[i] for i in programs[-1]), size) <= memory:
             programs.append([])
         programs[-1].append(index)
     return programs
@@ -170,15 +199,15 @@ def _pack(least: dict[int, Any], memory: Any) -> list[list[int]]:
 
 def _shape(demand: Demand, devices: int, waves: int) -> Shape:
     """The shape, of about a `waves`-th of the runs, that wastes least on padding."""
-    runs = min(demand.most_runs, _ceil(sum(demand.seeds), devices * waves))
+    runs = min(demand.most_runs, ceil_div(sum(demand.seeds), devices * waves))
     most = max(demand.seeds)
-    fewest_blocks = _ceil(most, runs)
+    fewest_blocks = ceil_div(most, runs)
 
     def cut_into(blocks_each: int) -> Shape:
-        width = _ceil(most, blocks_each)
+        width = ceil_div(most, blocks_each)
         roomiest = Shape(runs // width, width)
-        blocks = sum(_ceil(seeds, width) for seeds in demand.seeds)
-        return Shape(_ceil(blocks, devices * count_waves(demand, roomiest, devices)), width)
+        blocks = sum(ceil_div(seeds, width) for seeds in demand.seeds)
+        return Shape(ceil_div(blocks, devices * count_waves(demand, roomiest, devices)), width)
 
     def cost(shape: Shape) -> tuple[int, int]:
         count = count_waves(demand, shape, devices)
@@ -188,29 +217,20 @@ def _shape(demand: Demand, devices: int, waves: int) -> Shape:
     return min(map(cut_into, range(fewest_blocks, fewest_blocks + 2 * devices)), key=cost)
 
 
-def _require_room(group: Group, needed: np.ndarray, memory: np.ndarray) -> None:
-    settings = group.footprint.settings
+def _require_room(group: Group, needed: Memory, memory: Memory) -> None:
+    settings = group.footprint.size_settings
     require(
-        needed[0] <= memory[0],
-        f"one run of {group.first} needs {size_text(needed[0])}, and {size_text(memory[0])} is "
-        f"available; lower one of {settings}, or raise memory_gigabytes",
+        needed.device <= memory.device,
+        f"one run of {group.first} needs {size_text(needed.device)}, and "
+        f"{size_text(memory.device)} is available; lower one of {settings}, or raise "
+        "memory_gigabytes",
     )
     require(
-        needed[1] <= memory[1],
-        f"one run of {group.first} needs {size_text(needed[1])} on the host, and "
-        f"{size_text(memory[1])} is available; lower records or evaluation.episodes",
+        needed.host <= memory.host,
+        f"one run of {group.first} needs {size_text(needed.host)} on the host, and "
+        f"{size_text(memory.host)} is available; lower records or evaluation.episodes",
     )
 
 
-def _fits(size: Any, memory: Any) -> bool:
-    return bool(np.all(size <= memory))
-
-
-def _sharers(count: int) -> np.ndarray:
-    """How many of `count` devices share one device's memory, and one host's."""
-    on_a_host = min(count, jax.local_device_count())
-    return np.array([on_a_host if devices.on_cpu() else 1, on_a_host])
-
-
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
+def _total(demands: Sequence[Demand], shapes: Sequence[Shape]) -> Memory:
+    return sum(map(wave_bytes, demands, shapes), Memory())

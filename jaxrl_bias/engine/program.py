@@ -28,19 +28,19 @@ _CPU_OPTIONS = {
 }
 
 
-class Blocks(NamedTuple):
+class Assignment(NamedTuple):
     """What each of a group's blocks runs in one wave."""
 
-    configuration: Any  # [blocks]
-    seeds: Any  # [blocks, width]; -1 pads
+    configuration: Array  # [blocks]
+    seeds: Array  # [blocks, width]; -1 pads
 
 
-class Records(NamedTuple):
+class Output(NamedTuple):
     """What one call found, for each block."""
 
-    moments: Any  # [blocks, moments.ROWS, segments, columns]
-    curves: Any  # [blocks, width, segments, scalars]
-    q_values: Any  # [blocks, moments.ROWS, states, actions], or None
+    moments: Array  # [blocks, moments.ROWS, segments, columns]
+    curves: Array  # [blocks, width, segments, scalars]
+    q_values: Array | None  # [blocks, moments.ROWS, states, actions]
 
 
 class State(NamedTuple):
@@ -65,7 +65,7 @@ class Program:
         self.leaves = devices.place([g.leaves for g in groups], NamedSharding(self.mesh, _SHARED))
         self.start = self._jit("start", _start, _SPLIT)
         self.reopen = self._jit("reopen", _reopen, _SPLIT, _SPLIT)
-        self.go_on = self._jit("go_on", _go_on, _SPLIT, _SPLIT, _SPLIT)
+        self.extend = self._jit("extend", _extend, _SPLIT, _SPLIT, _SPLIT)
         self.advance = self._jit("advance", _advance, _SPLIT, _SPLIT, _SHARED)
 
     def _jit(self, name: str, of_group: Callable[..., Any], *specs: PartitionSpec) -> Any:
@@ -98,7 +98,11 @@ def _cpu_options(count: int) -> dict[str, Any]:
 
 
 def _each_run(
-    function: Callable[..., Any], group: Group, leaves: list[Stacked], blocks: Blocks, *per_run: Any
+    function: Callable[..., Any],
+    group: Group,
+    leaves: list[Stacked],
+    blocks: Assignment,
+    *per_run: Any,
 ) -> Any:
     """`function(runnable, *per_run)` over blocks and seeds. A block's seeds share one runnable."""
     structure = jax.tree.structure(group.runnable)
@@ -111,34 +115,34 @@ def _each_run(
     return jax.vmap(of_block, (axes, 0))(own, per_run)
 
 
-def _start(group: Group, leaves: list[Stacked], blocks: Blocks) -> State | None:
+def _start(group: Group, leaves: list[Stacked], blocks: Assignment) -> State | None:
     def one(runnable: Runnable, seed: Array) -> State:
         history = jnp.zeros(group.history(group.schedule).shape) if group.keeps_states else None
         return State(group.start(runnable, jax.random.key(seed)), history)
 
-    return None if group.origin else _each_run(one, group, leaves, blocks, blocks.seeds)
+    return None if group.shorter else _each_run(one, group, leaves, blocks, blocks.seeds)
 
 
-def _reopen(group: Group, leaves: list[Stacked], blocks: Blocks, state: State) -> State:
+def _reopen(group: Group, leaves: list[Stacked], blocks: Assignment, state: State) -> State:
     if group.runnable.is_pure:
         return state
     reopen = type(group.runnable).reopen
     return state._replace(run=_each_run(reopen, group, leaves, blocks, state.run))
 
 
-def _go_on(
-    group: Group, leaves: list[Stacked], blocks: Blocks, runs: Any, history: Array
-) -> tuple[State, Records] | None:
+def _extend(
+    group: Group, leaves: list[Stacked], blocks: Assignment, runs: Any, history: Array
+) -> tuple[State, Output] | None:
     """The state and the records so far, from those of shorter runs with their own schedule."""
-    if not group.origin:
+    if not group.shorter:
         return None
-    schedule, times = group.schedule, np.array(group.origin.times)
+    schedule, times = group.schedule, np.array(group.shorter.times)
     recorded = np.isin(times, schedule.times)
     evaluated = np.isin(times, np.compress(schedule.evaluated, schedule.times))
 
     def one(runnable: Runnable, run: Any, history: Array) -> tuple[State, Array]:
         packed, totals = jax.vmap(ravel_pytree(_blank_row(group))[1])(history[:-1])
-        run, metrics, totals = runnable.retake(
+        run, metrics, totals = runnable.keep_records(
             run, jax.vmap(group.unpack)(packed), totals, recorded, evaluated
         )
         rows = jax.vmap(_row)(jax.vmap(group.pack)(metrics), totals)[recorded]
@@ -147,12 +151,12 @@ def _go_on(
 
     state, packed = _each_run(one, group, leaves, blocks, runs, history)
     sums = jax.vmap(moments.reduce)(packed, blocks.seeds >= 0)
-    return state, Records(sums, packed[..., : len(group.scalars)], None)
+    return state, Output(sums, packed[..., : len(group.scalars)], None)
 
 
 def _advance(
-    group: Group, leaves: list[Stacked], blocks: Blocks, state: State, segments: Array
-) -> tuple[State, Records]:
+    group: Group, leaves: list[Stacked], blocks: Assignment, state: State, segments: Array
+) -> tuple[State, Output]:
     counted = blocks.seeds >= 0
     reduce = functools.partial(jax.vmap(moments.reduce), counted=counted)
     scalars = len(group.scalars)
@@ -178,7 +182,7 @@ def _advance(
     state, sums, curves = jax.lax.fori_loop(0, count, segment, (state, sums, curves))
     q_values = _each_run(type(group.runnable).q_values, group, leaves, blocks, state.run)
     sums, curves = jnp.moveaxis(sums, 0, 2), jnp.moveaxis(curves, 0, 2)
-    return state, Records(sums, curves, jax.tree.map(reduce, q_values))
+    return state, Output(sums, curves, jax.tree.map(reduce, q_values))
 
 
 def _row(packed: Array, totals: Any) -> Array:

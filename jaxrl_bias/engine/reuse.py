@@ -3,6 +3,7 @@
 import json
 import logging
 import textwrap
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -34,7 +35,7 @@ def adopt_results(
         for old in to_results(dataset):
             rival = usable.get(old.label.fingerprint)
             if (
-                _is_wanted(sweep, old)
+                _is_reusable(sweep, old)
                 and not (wants_more and _lacking_curves(sweep, old))
                 and (not sweep.grid.options.keep_parameters or has_parameters(old))
                 and len(old.finished) > len(rival.finished if rival else ())
@@ -52,20 +53,16 @@ def adopt_results(
 
 def adopt_states(sweep: Sweep, files: Sequence[StateFile]) -> None:
     """Split each group by the final states that its runs go on from, the latest first."""
-    held: dict[tuple[str, Schedule], Seeds] = {}
-    for file in files:
-        for fingerprint, seeds in file.owners:
-            key = identity.training_of(fingerprint), file.schedule
-            held[key] = held.get(key, Seeds()) | seeds
+    held = _seeds_with_states(files)
     schedules = sorted({file.schedule for file in files}, key=lambda s: (-s.length, s))
     groups = []
     for group in sweep.groups:
         left = group.seeds
-        for origin in (schedule for schedule in schedules if _leads_to(schedule, group)):
-            stored = (held.get((sweep.identities[i].training, origin)) for i in group.indices)
-            found = [seeds & (own or Seeds()) for seeds, own in zip(left, stored, strict=True)]
+        for shorter in (schedule for schedule in schedules if _covers_records(schedule, group)):
+            stored = (held[sweep.identities[i].fingerprint(shorter)] for i in group.indices)
+            found = [seeds & own for seeds, own in zip(left, stored, strict=True)]
             if any(found):
-                groups.append(replace(group, seeds=found, origin=origin))
+                groups.append(replace(group, seeds=found, shorter=shorter))
                 left = [seeds - own for seeds, own in zip(left, found, strict=True)]
         groups.append(group if left is group.seeds else replace(group, seeds=left))
     sweep.groups = groups
@@ -75,7 +72,7 @@ def supersedes(sweep: Sweep, dataset: xr.Dataset) -> bool:
     """Whether the finished sweep holds all that a stored dataset does."""
     exact = sweep.exact_variables
     return all(
-        _is_wanted(sweep, old) and not (old.finished & old.kept) - sweep.kept
+        _is_reusable(sweep, old) and not (old.finished & old.kept) - sweep.kept
         for old in to_results(dataset)
     ) and all(name in dataset and dataset[name].equals(exact[name]) for name in exact.data_vars)
 
@@ -85,20 +82,19 @@ def explain(sweep: Sweep, datasets: Sequence[xr.Dataset], files: Sequence[StateF
     if reused := sum(len(result.finished) for result in sweep.results):
         log.info("Reusing %s finished runs", f"{reused:,}")
     earlier = {_name(old): (old, d) for d in datasets for old in to_results(d) if old.finished}
-    with_states = {fingerprint for file in files for fingerprint, _ in file.owners}
+    with_states = _seeds_with_states(files)
     reasons: dict[str, list[str]] = {}
     for group in sweep.groups:
         remaining = sweep.remaining(group)
-        if group.origin and (runs := sum(map(len, remaining))):
-            where = f"{group.origin.unit} {group.origin.length:,}"
+        if group.shorter and (runs := sum(map(len, remaining))):
+            where = f"{group.shorter.unit} {group.shorter.length:,}"
             log.info("%s runs of %s go on from %s", f"{runs:,}", group.first, where)
         for index, seeds in zip(group.indices, remaining, strict=True):
             old, dataset = earlier.get(_name(sweep.results[index]), (None, xr.Dataset()))
-            if old and not group.origin and seeds & old.finished:
+            if old and not group.shorter and seeds & old.finished:
                 reason = _changes(sweep.results[index], old, dataset)
-                reason = reason or _obstacle(
-                    sweep, index, old, old.label.fingerprint in with_states
-                )
+                has_states = bool(seeds & with_states[old.label.fingerprint])
+                reason = reason or _obstacle(sweep, index, old, has_states)
                 reasons.setdefault(reason, []).append(str(sweep.grid.configurations[index]))
     for reason, names in reasons.items():
         log.warning("Training %s from the start: %s", listing(names), reason)
@@ -106,7 +102,16 @@ def explain(sweep: Sweep, datasets: Sequence[xr.Dataset], files: Sequence[StateF
         log.warning("If this is stopped, the runs under way will start again: %s", _UNCHECKED)
 
 
-def _is_wanted(sweep: Sweep, old: Result) -> bool:
+def _seeds_with_states(files: Sequence[StateFile]) -> dict[str, Seeds]:
+    """By fingerprint."""
+    held: dict[str, Seeds] = defaultdict(Seeds)
+    for file in files:
+        for fingerprint, seeds in file.run_sets:
+            held[fingerprint] |= seeds
+    return held
+
+
+def _is_reusable(sweep: Sweep, old: Result) -> bool:
     """Statistics cannot be taken apart, so all of a result's seeds must still be wanted."""
     return old.label.fingerprint in sweep.reusable and not old.finished - sweep.grid.seeds
 
@@ -115,7 +120,7 @@ def _lacking_curves(sweep: Sweep, old: Result) -> Seeds:
     return (old.finished & sweep.kept) - old.kept
 
 
-def _leads_to(earlier: Schedule, group: Group) -> bool:
+def _covers_records(earlier: Schedule, group: Group) -> bool:
     """Whether a shorter run took every record that the group's runs take in that time."""
     schedule, taken = group.schedule, dict(zip(earlier.times, earlier.evaluated, strict=True))
     matters = bool(group.runnable.evaluated_metrics())
@@ -158,16 +163,18 @@ def _obstacle(sweep: Sweep, index: int, old: Result, has_states: bool) -> str:
     if not sweep.identities[index].is_complete:
         return _UNCHECKED
     if new.label.fingerprint == old.label.fingerprint:
-        if not _is_wanted(sweep, old):
+        if not _is_reusable(sweep, old):
             return "the stored statistics include seeds that are no longer wanted"
         return "the curves or the parameters that are now wanted were not kept"
     if new.times[-1] <= old.times[-1]:
         return "the run is shorter, or has other records"
-    if not runnable.can_go_on:
+    if not runnable.is_pure:
         return "a simulator on the host cannot be saved, so a longer run cannot go on"
+    if not runnable.can_extend:
+        return "this study makes all its draws at the start, so a longer one cannot go on"
     if not has_states:
         return "the final states were not kept; state_megabytes says how many are"
     return (
         "the stored records and evaluations are not at the times that this run needs. "
-        "A whole multiple of the length has those"
+        "A whole multiple of the length, with as many records, has those"
     )

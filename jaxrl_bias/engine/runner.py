@@ -59,13 +59,16 @@ class Runner:
         self.saving = pacing.Periodic(
             _CHECKPOINT_SECONDS, self.sweep.grid.options.checkpoint_seconds
         )
-        self.layouts = self.sweep.lay_out()  # refuses what cannot fit before anything is written
+        self.layouts: list[Layout] = []
 
     def run(self) -> xr.Dataset:
         """Train what the folder lacks. On SIGTERM or Ctrl-C, save and raise `Interrupted`."""
+        if not devices.gather(self.folder.main.path.exists())[0]:
+            self.sweep.lay_out()  # refuses what cannot fit, before a folder is made for it
         with self.folder.main.locked() if devices.is_leader() else nullcontext():
-            self.folder.open()
+            self.folder.read()
             self.layouts = self.sweep.lay_out_again(self.folder.layouts())
+            self.folder.prepare()
             self.total = self.sweep.work_left()
             for layout in self.layouts:
                 self._run_program(waves_of(self.sweep, layout))
@@ -139,7 +142,7 @@ class Runner:
             return
         results = self._so_far(wave)
         for runs, records in zip(wave.groups, crossed, strict=True):
-            for index, i in itertools.product(dict(runs.owners()), records):
+            for index, i in itertools.product(dict(runs.run_sets()), records):
                 result = results[index]
                 label, at = result.label, {n: result.moments[n].at(i) for n in runs.group.scalars}
                 means = {name: float(moments.mean) for name, moments in at.items() if moments.size}

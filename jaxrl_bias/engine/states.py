@@ -23,14 +23,14 @@ from jaxrl_bias.training.schedule import Schedule
 
 PIECE_BYTES = 2**25
 
-Owner = tuple[str, Seeds]  # of a block: its configuration's fingerprint, and its seeds
+RunSet = tuple[str, Seeds]  # a configuration's fingerprint, and some of its seeds
 Piece = tuple[slice, ...]
 
 
 class StateFile(NamedTuple):
     path: Path
     schedule: Schedule
-    owners: list[Owner]
+    run_sets: list[RunSet]
     width: int  # the rows of each block
     arrays: list[tuple[int, list[int]]]  # where each begins in the file, and its shape
 
@@ -38,13 +38,13 @@ class StateFile(NamedTuple):
     def open(cls, path: Path) -> "StateFile":
         with path.open("rb") as file:
             line = file.readline()
-        (unit, length, times, evaluated), owners, width, offsets, shapes = json.loads(line)
+        (unit, length, times, evaluated), run_sets, width, offsets, shapes = json.loads(line)
         if len(line) + offsets[-1] != path.stat().st_size:
             raise ValueError(f"{path} is cut short")
         return cls(
             path,
             Schedule(unit, length, tuple(times), tuple(evaluated)),
-            [(fingerprint, Seeds.stored(seeds)) for fingerprint, seeds in owners],
+            [(fingerprint, Seeds.stored(seeds)) for fingerprint, seeds in run_sets],
             width,
             [(len(line) + offset, shape) for offset, shape in zip(offsets, shapes, strict=False)],
         )
@@ -55,21 +55,21 @@ class StateFile(NamedTuple):
         return stored[rows, *within]
 
 
-def open_whole(paths: Iterable[Path]) -> list[StateFile]:
-    """Those of the files that can be read. A final state is only a saving, and may be lost."""
+def open_readable(paths: Iterable[Path]) -> list[StateFile]:
+    """Those of the files that are whole. The runs of any other can be trained again."""
     files = []
     for path in paths:
-        with suppress(ValueError):
+        with suppress(ValueError, FileNotFoundError):
             files.append(StateFile.open(path))
     return files
 
 
-def save(path: Path, states: Any, owners: Sequence[Owner], schedule: Schedule) -> None:
-    """Write this host's share of `states` [blocks, width, ...]. Blocks past the `owners` pad."""
+def save(path: Path, states: Any, run_sets: Sequence[RunSet], schedule: Schedule) -> None:
+    """Write this host's share of `states` [blocks, width, ...], a block for each run set."""
     leaves = [_shards(_as_numbers(leaf)) for leaf in jax.tree.leaves(states)]
     blocks, width = sum(len(data) for _, data in leaves[0]), leaves[0][0][1].shape[1]
     own = [i for first, data in leaves[0] for i in range(first, first + len(data))]
-    names = [(owners[i][0], str(owners[i][1])) if i < len(owners) else ("", "") for i in own]
+    names = [(run_sets[i][0], str(run_sets[i][1])) if i < len(run_sets) else ("", "") for i in own]
     offsets = np.cumsum([0, *(sum(data.nbytes for _, data in shards) for shards in leaves)])
     shapes = [(blocks * width, *shards[0][1].shape[2:]) for shards in leaves]
     header = schedule, names, width, offsets.tolist(), shapes
@@ -81,13 +81,13 @@ def save(path: Path, states: Any, owners: Sequence[Owner], schedule: Schedule) -
                 file.write(np.ascontiguousarray(part).view(np.uint8).data)
 
 
-def load(files: Sequence[StateFile], owners: Sequence[Owner], shapes: Any) -> Any:
+def load(files: Sequence[StateFile], run_sets: Sequence[RunSet], shapes: Any) -> Any:
     """The states of these blocks, from wherever the `files` hold each run, on the devices.
 
     An array that was stored with fewer rows is filled up with zeros.
     """
     leaves, structure = jax.tree.flatten(shapes)
-    places = _locate(files, owners, leaves[0].shape[:2])
+    places = _locate(files, run_sets, leaves[0].shape[:2])
 
     def read(leaf: int, dtype: Any, piece: Piece) -> np.ndarray:
         values = np.zeros(_corner(piece)[1], dtype)
@@ -101,14 +101,14 @@ def load(files: Sequence[StateFile], owners: Sequence[Owner], shapes: Any) -> An
     return jax.tree.unflatten(structure, arrays)
 
 
-def _locate(files: Sequence[StateFile], owners: Sequence[Owner], shape: Any) -> np.ndarray:
+def _locate(files: Sequence[StateFile], run_sets: Sequence[RunSet], shape: Any) -> np.ndarray:
     """[2, blocks, width]: each run's file and row. Padding repeats a run, or has the file -1."""
     stored: dict[str, list[tuple[int, int, Seeds]]] = {}
     for number, file in enumerate(files):
-        for block, (fingerprint, seeds) in enumerate(file.owners):
+        for block, (fingerprint, seeds) in enumerate(file.run_sets):
             stored.setdefault(fingerprint, []).append((number, block * file.width, seeds))
     places = np.full((2, *shape), -1)
-    for block, (fingerprint, seeds) in enumerate(owners):
+    for block, (fingerprint, seeds) in enumerate(run_sets):
         for number, first_row, held in stored[fingerprint]:
             wanted, rows = held.locate(seeds.array())
             places[0, block, wanted], places[1, block, wanted] = number, first_row + rows

@@ -29,7 +29,9 @@ log = logging.getLogger("jaxrl_bias")
 MAX_STATISTICS_BYTES = 2 * 10**9
 MAX_RUNS = 10**11
 _LIBRARY_BYTES = 5 * 10**8
-_MDP_COPIES, _RESULT_COPIES = 4, 5  # as they are solved and placed; as they are written
+_CELL_BYTES = 32  # of one metric's statistics at one record
+_MDP_COPIES = 4  # in memory at once, while an MDP is solved and put on the devices
+_RESULT_COPIES = 5  # in memory at once, while results are written
 
 
 class Sweep:
@@ -38,7 +40,7 @@ class Sweep:
         self.groups = make_groups(grid, [own.is_complete for own in self.identities])
         axes = [(o, name) for c in grid.configurations for o in c.swept for name in c.swept[o]]
         metrics = {name for group in self.groups for name in group.metrics}
-        with located(grid.experiment.origin):
+        with located(grid.experiment.location):
             self.kept = _kept_seeds(grid, self.groups)
             self._columns = column_names(axes, metrics, grid.experiment.kind)
         group_of = {index: group for group in self.groups for index in group.indices}
@@ -51,7 +53,7 @@ class Sweep:
         self.reusable = {own.fingerprint(c.schedule) for own, c in pairs if own.is_complete}
         self.can_resume = all(own.is_complete for own in self.identities)
         keeps = [(group.keeps_states, group.keeps_parameters) for group in self.groups]
-        self.identity = json_digest(
+        self.digest = json_digest(
             [prints, str(grid.seeds), str(self.kept), keeps, repr(grid.exact)]
         )
         self.work_unit = self.groups[0].schedule.work_unit
@@ -73,20 +75,20 @@ class Sweep:
         leaves = bytes_of([group.leaves for group in self.groups])
         cells = sum(m.size.size for result in self.results for m in result.moments.values())
         curves = sum(len(g.indices) * len(g.scalars) * len(g.schedule.times) for g in self.groups)
-        results = 32 * cells + 4 * curves * len(self.kept)
+        results = _CELL_BYTES * cells + 4 * curves * len(self.kept)
         compiling = sum(group.footprint.compiling for group in self.groups)
         return _LIBRARY_BYTES + compiling + _MDP_COPIES * leaves + _RESULT_COPIES * results
 
     def lay_out(self) -> list[plan.Layout]:
         memory = plan.usable_memory(self.grid.options.memory_gigabytes)
-        with located(self.grid.experiment.origin):
+        with located(self.grid.experiment.location):
             return plan.make_layouts(self.groups, self.demands(), memory)
 
     def lay_out_again(self, stored: list[plan.Layout] | None) -> list[plan.Layout]:
         """The layouts of a checkpoint if they fit here, so that its wave can go on."""
         if stored is None:
             return self.lay_out()
-        needed = max(plan.layout_bytes(layout, self.demands())[0] for layout in stored)
+        needed = max(plan.layout_bytes(layout, self.demands()).device for layout in stored)
         given = self.grid.options.memory_gigabytes
         if needed <= (given * 1e9 if given else devices.free_memory()):
             return stored
@@ -115,7 +117,7 @@ class Sweep:
             "device": devices.describe(),
             "seeds": str(self.grid.seeds),
             "complete": int(not self.work_left()),
-            "identity": self.identity,
+            "identity": self.digest,
             "curves_megabytes": self.grid.options.curves_megabytes,
         }
         swept = {column: owner for (owner, _), column in self._columns.items()}
@@ -143,7 +145,7 @@ def _kept_seeds(grid: Grid, groups: Sequence[Group]) -> Seeds:
     )
     cells = count * len({time for group in groups for time in group.schedule.times})
     columns = {name: math.prod(shape) for group in groups for name, shape in group.metrics.items()}
-    statistics = 32 * cells * sum(columns.values())
+    statistics = _CELL_BYTES * cells * sum(columns.values())
     require(
         statistics <= MAX_STATISTICS_BYTES,
         f"the statistics alone would take {size_text(statistics)}, and the limit is "

@@ -10,26 +10,31 @@ import jax
 import numpy as np
 
 from jaxrl_bias.core.digests import json_digest
+from jaxrl_bias.core.integers import ceil_div
 from jaxrl_bias.engine import devices
 from jaxrl_bias.engine.groups import Group
 from jaxrl_bias.engine.plan import Block, Shape, segments_per_call
-from jaxrl_bias.engine.program import Blocks, Program, Records, State
+from jaxrl_bias.engine.program import Assignment, Output, Program, State
 from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results.moments import ROWS, Moments
 from jaxrl_bias.results.result import Result
 
 
 class GroupRuns:
-    """One group's runs in a wave. Their time keeps in proportion to the wave's, up to `end`."""
+    """One group's runs in a wave.
+
+    Groups may differ in length. Each is always as far through its own as the wave is through `end`.
+    """
 
     def __init__(
         self, group: Group, blocks: list[Block], shape: Shape, kept: Seeds, end: int
     ) -> None:
         self.group, self.blocks, self.end = group, blocks, end
-        self.padded = Blocks(np.zeros(shape.blocks, np.int32), np.full(shape, -1, np.int32))
+        configurations, seeds = np.zeros(shape.blocks, np.int32), np.full(shape, -1, np.int32)
         for i, block in enumerate(blocks):
-            self.padded.configuration[i] = block.configuration
-            self.padded.seeds[i, : len(block.seeds)] = block.seeds.array()
+            configurations[i] = block.configuration
+            seeds[i, : len(block.seeds)] = block.seeds.array()
+        self.padded: Any = configurations, seeds
         # Kept seeds are the experiment's first, so they are the first of any block too.
         self.kept = [len(block.seeds & kept) for block in blocks]
         self.is_kept = np.arange(shape.width) < np.array(self.kept, int)[:, None]
@@ -42,7 +47,7 @@ class GroupRuns:
         return self.group.start_time + wave_time * _span(self.group) // self.end
 
     def wave_time(self, own_time: int) -> int:
-        return -(-(own_time - self.group.start_time) * self.end // _span(self.group))
+        return ceil_div((own_time - self.group.start_time) * self.end, _span(self.group))
 
     def records_by(self, wave_time: int) -> int:
         return bisect.bisect_right(self.group.schedule.times, self.own_time(wave_time))
@@ -63,7 +68,7 @@ class GroupRuns:
         segments[: len(amounts) - 1, 2] = schedule.evaluated[due]
         return segments
 
-    def take(self, records: Records, first: int, wave_time: int) -> None:
+    def take(self, records: Output, first: int, wave_time: int) -> None:
         """Fetch the records from number `first` up to this time."""
         used, last = len(self.blocks), self.records_by(wave_time)
         if used and last > first:
@@ -72,13 +77,13 @@ class GroupRuns:
                 curves = devices.fetch(records.curves)[:used, :, : last - first]
                 self.curves[:, first:last] = curves[self.is_kept]
         if used and wave_time == self.end and records.q_values is not None:
-            self.q_values = devices.fetch(records.q_values)
+            self.q_values = np.asarray(devices.fetch(records.q_values))
 
     def add_to(self, results: Sequence[Result]) -> None:
         """Add what has been recorded so far to the results of the whole grid."""
         group = self.group
         curves = np.split(self.curves, np.cumsum(self.kept))
-        for i, (index, _) in enumerate(self.owners()):
+        for i, (index, _) in enumerate(self.run_sets()):
             packed = Moments.from_device(self.sums[i])
             results[index].add_moments(
                 {name: packed.at((slice(None), place)) for name, place in group.places.items()},
@@ -86,9 +91,9 @@ class GroupRuns:
             )
             if self.kept[i]:
                 own = dict(zip(group.scalars, np.moveaxis(curves[i], 2, 0), strict=True))
-                results[index].add_curves(self.padded.seeds[i, : self.kept[i]], own)
+                results[index].add_curves(self.blocks[i].seeds.first(self.kept[i]).array(), own)
 
-    def owners(self) -> Iterator[tuple[int, Seeds]]:
+    def run_sets(self) -> Iterator[tuple[int, Seeds]]:
         """Each block's configuration in the whole grid, and its seeds."""
         return ((self.group.indices[block.configuration], block.seeds) for block in self.blocks)
 
@@ -104,7 +109,9 @@ class Wave:
             GroupRuns(group, own, shape, kept, self.end)
             for group, own, shape in zip(program.groups, blocks, program.shapes, strict=True)
         ]
-        self.blocks = devices.place([runs.padded for runs in self.groups], program.split)
+        self.blocks = devices.place(
+            [Assignment(*runs.padded) for runs in self.groups], program.split
+        )
         self.states: Any = None
 
     @property
@@ -114,12 +121,12 @@ class Wave:
     @property
     def work(self) -> int:
         """Its steps or episodes, summed over runs."""
-        return sum(len(s) * runs.group.work for runs in self.groups for _, s in runs.owners())
+        return sum(len(s) * runs.group.work for runs in self.groups for _, s in runs.run_sets())
 
     @property
-    def identity(self) -> str:
-        owners = [[(i, str(seeds)) for i, seeds in runs.owners()] for runs in self.groups]
-        return json_digest([owners, self.program.shapes])
+    def digest(self) -> str:
+        run_sets = [[(i, str(seeds)) for i, seeds in runs.run_sets()] for runs in self.groups]
+        return json_digest([run_sets, self.program.shapes])
 
     def compile(self) -> None:
         """Compile the program now, so that training's clock and signals need not wait for it."""
@@ -130,7 +137,7 @@ class Wave:
             advance = program.advance.lower(program.leaves, self.blocks, self.shapes(), segments)
             program.advance, program.start = advance.compile(), start.result()
 
-    def shapes(self, at_origin: bool = False) -> list[State]:
+    def shapes(self, of_shorter: bool = False) -> list[State]:
         """Of its states; or of those that they go on from, with the history that those have."""
 
         def batched(shape: Shape, leaf: Any) -> jax.ShapeDtypeStruct:
@@ -138,7 +145,7 @@ class Wave:
             return jax.ShapeDtypeStruct(whole, leaf.dtype, sharding=self.program.split)
 
         def of_group(group: Group, shape: Shape) -> State:
-            schedule = group.origin if at_origin else group.keeps_states and group.schedule
+            schedule = group.shorter if of_shorter else group.keeps_states and group.schedule
             state = State(group.state, group.history(schedule) if schedule else None)
             return jax.tree.map(functools.partial(batched, shape), state)
 
@@ -152,13 +159,13 @@ class Wave:
             for runs, state in zip(self.groups, self.states, strict=True)
         ]
 
-    def begin(self, origins: Sequence[State | None] = ()) -> None:
-        """`origins` has the final state of the shorter runs, for each group that goes on."""
+    def begin(self, final_states: Sequence[State | None] = ()) -> None:
+        """`final_states` has the final state of the shorter runs, for each group that goes on."""
         self.states = self.program.start(self.program.leaves, self.blocks)
-        if not any(origins):
+        if not any(final_states):
             return
-        earlier = zip(*(origin or (None, None) for origin in origins), strict=True)
-        outputs = self.program.go_on(self.program.leaves, self.blocks, *map(list, earlier))
+        earlier = zip(*(state or (None, None) for state in final_states), strict=True)
+        outputs = self.program.extend(self.program.leaves, self.blocks, *map(list, earlier))
         for i, output in enumerate(outputs):
             if output:
                 self.states[i], records = output
@@ -190,7 +197,7 @@ class Wave:
     def add_to(self, results: Sequence[Result]) -> None:
         for runs in self.groups:
             runs.add_to(results)
-            for index, seeds in runs.owners():
+            for index, seeds in runs.run_sets():
                 if self.done:
                     results[index].finished |= seeds
                 if not runs.group.runnable.is_pure:

@@ -27,7 +27,7 @@ class Gymnax(Environment):
     task: ClassVar[Any]
 
     @classmethod
-    def origin(cls) -> Any:
+    def made_from(cls) -> Any:
         return cls.task if "task" in vars(cls) else cls
 
     @property
@@ -107,12 +107,18 @@ def gymnax_class(task: str) -> type[Environment]:
     return _registered_class(match_name(task, gymnax.registered_envs, "gymnax task"))
 
 
-@functools.cache
 def class_around(task: Any, name: str) -> type[Environment]:
     """The class of any object with gymnax's `reset_env`, `step_env`, spaces and parameters."""
-    defaults = task.default_params
-    options = {field.name: getattr(defaults, field.name) for field in dataclasses.fields(defaults)}
-    limit = int(options.pop("max_steps_in_episode", Environment.time_limit))
+    params = task.default_params
+    defaults = {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
+    limit = int(defaults.pop("max_steps_in_episode", Environment.time_limit))
+    return _class_with(task, name, limit, *((k, v) for k, v in defaults.items() if np.isscalar(v)))
+
+
+@functools.cache
+def _class_with(task: Any, name: str, limit: int, *defaults: tuple[str, Any]) -> type[Environment]:
+    """One class for as long as the task's defaults stay the same, so that traces are reused."""
+    options = dict(defaults)
     if not name.endswith(_MINATAR):
         return with_options(Gymnax, name, options, task=task, time_limit=limit)
     # Freeway's clock is part of the game; the others' cap is gymnax's own addition.

@@ -13,10 +13,14 @@ LARGE = 1_000  # elements; a smaller array is written out as a list
 FILE_NAME = re.compile(r"arrays/[0-9a-f]{24}\.npy")
 
 
+def is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") and not isinstance(value, type)
+
+
 def as_large(value: Any) -> np.ndarray | None:
     """A large array, or nested lists of numbers that make one, in float32 as runs use it."""
     is_nested = type(value) is list and bool(value) and isinstance(value[0], list)
-    if not (is_nested or (hasattr(value, "__array__") and not isinstance(value, type))):
+    if not (is_nested or is_array(value)):
         return None
     try:
         array = np.asarray(value)

@@ -85,12 +85,12 @@ def _axis(values: Any) -> list[Any]:
         not any(isinstance(value, Settings) for value in values),
         "sweep names or classes and their settings, not ready-made objects",
     )
-    spellings = set(map(_spelling, values))
-    require(len(spellings) == len(values), "the sweep holds a value twice")
+    distinct = set(map(_comparable, values))
+    require(len(distinct) == len(values), "the sweep holds a value twice")
     return list(values)
 
 
-def _spelling(value: Any) -> str:
+def _comparable(value: Any) -> str:
     if isinstance(value, np.ndarray):  # whose repr leaves out the middle
         return array_digest(value)
     return repr(float(value) if type(value) is int else value)

@@ -15,7 +15,7 @@ import tomli_w
 
 from jaxrl_bias.agents import AGENTS, Agent
 from jaxrl_bias.core.errors import UserError, located, match_name, require
-from jaxrl_bias.core.settings import Settings, field_hints
+from jaxrl_bias.core.settings import field_hints, is_settings_class
 from jaxrl_bias.experiment import REPLACED, arrays, user_code
 from jaxrl_bias.experiment.axes import Section
 from jaxrl_bias.experiment.objects import as_sections, is_code, storable, values_in
@@ -38,7 +38,7 @@ class Experiment:
     def __init__(self, /, **document: Any) -> None:
         self.document = _normalised(document)
         self.path: Path | None = None
-        self._mean_labels(subsection(self.document, ("agents",)))
+        self._apply_label_names(subsection(self.document, ("agents",)))
 
     @classmethod
     def load(cls, source: "str | os.PathLike[str] | Experiment") -> "Experiment":
@@ -72,7 +72,7 @@ class Experiment:
         return str(self.document.get("name", self.path.stem if self.path else "experiment"))
 
     @property
-    def origin(self) -> str:
+    def location(self) -> str:
         """What an error message calls it."""
         return str(self.path or self.name)
 
@@ -94,7 +94,7 @@ class Experiment:
         values = list(values_in(self.document))
         with ExitStack() as stack:
             if has_references := any(map(user_code.is_reference, values)):
-                for cls in (v for v in values if isinstance(v, type) and issubclass(v, Settings)):
+                for cls in filter(is_settings_class, values):
                     field_hints(cls)  # which may need its module, and that is about to be hidden
                 stack.enter_context(user_code.modules_from(self.code_folder))
             if has_references or any(map(is_code, values)):
@@ -105,16 +105,19 @@ class Experiment:
         """A copy in which dotted keys such as "agents.EBQL.members" have the last word."""
         changed = copy.copy(self)
         changed.document = _normalised(self.document)
-        with located(self.origin):
+        with located(self.location):
             paths = {key: split_key(key) for key in changes}
         for key in sorted(changes, key=lambda key: strength(paths[key])):
-            with located(f"{self.origin}: {key}"):
+            with located(f"{self.location}: {key}"):
                 value = arrays.loaded(changes[key], self.path.parent if self.path else Path())
                 before = dict(subsection(changed.document, ("agents",)))
-                is_section = isinstance(value, Mapping | Agent)
-                override(changed.document, paths[key], as_sections(value) if is_section else value)
+                if isinstance(value, Mapping | Agent):
+                    value = as_sections(value, within=paths[key][-1])
+                override(changed.document, paths[key], value)
                 agents = subsection(changed.document, ("agents",))
-                changed._mean_labels({k: v for k, v in agents.items() if v is not before.get(k)})
+                changed._apply_label_names(
+                    {k: v for k, v in agents.items() if v is not before.get(k)}
+                )
         changed.document = _normalised(changed.document)
         return changed
 
@@ -142,7 +145,7 @@ class Experiment:
         storable(self.document, found.append)
         return {arrays.file_name(array): array for array in found}
 
-    def _mean_labels(self, agents: Section) -> None:
+    def _apply_label_names(self, agents: Section) -> None:
         """Write down the rule or the type that a label names, unless its section gives one."""
         known: Section = {"rule": RULES} | ({"type": AGENTS} if self.kind == "agents" else {})
         for (label, section), key in itertools.product(agents.items(), known):

@@ -1,4 +1,4 @@
-"""From an experiment to its checked configurations. Every mistake in a file is found here."""
+"""From an experiment to its checked configurations. Nothing later reads the file again."""
 
 import functools
 import itertools
@@ -123,7 +123,7 @@ class Grid(NamedTuple):
 def expand(experiment: Experiment) -> Grid:
     """Call it within `experiment.reading_code()`, and use the grid there."""
     hints = field_hints(Options)
-    with located(experiment.origin):
+    with located(experiment.location):
         with located("kind"):
             kind = _KINDS[match_name(experiment.kind, _KINDS, "kind")]
         keys = [*_COMMON_KEYS, *kind.keys, *kind.problems, *hints.keys() - {"keep_parameters"}]
@@ -143,6 +143,30 @@ def expand(experiment: Experiment) -> Grid:
         splits = document.get("splits")
         exact = None if splits is None else _fixed(lab.Splits, entries_of(splits, "splits"))
         return Grid(experiment, configurations, seeds, options, exact)
+
+
+class _Builder(NamedTuple):
+    """Makes agents of one type and rule, whose settings share a section."""
+
+    agent: type[Agent]
+    rule: type[Rule]
+    has_own_rule: bool  # the agent's default one, as no section names another
+
+    def hints(self) -> dict[str, Any]:
+        of_agent, of_rule = field_hints(self.agent) | {"type": str}, field_hints(self.rule)
+        shadowed = ", ".join(sorted(of_agent.keys() & of_rule.keys()))
+        require(not shadowed, f"the rule's field {shadowed} shadows the agent's")
+        return of_agent | {"rule": str} | of_rule
+
+    def defining(self) -> set[str]:
+        """The keys that [defaults] leave alone. SAC's own rule stays the minimum of two."""
+        return {"type", "rule", *self.rule.defining, *["members"] * self.has_own_rule}
+
+    def build(self, settings: Section) -> Agent:
+        of_rule = {key: settings[key] for key in field_hints(self.rule) if key in settings}
+        of_agent = {key: settings[key] for key in settings if key not in of_rule}
+        given = field_values(self.agent.rule) if self.has_own_rule else {}
+        return construct(self.agent, of_agent | {"rule": construct(self.rule, given | of_rule)})
 
 
 class _Agents:
@@ -189,7 +213,7 @@ class _Agents:
             settings, swept = read_settings(point, field_hints(cls))
             with located("env"):
                 env = construct(cls, given | settings)
-                prepared = jax.tree.map(self._held_once, env.prepare())
+                prepared = jax.tree.map(self._deduplicated, env.prepare())
             shared, has_code = _described(env=env, evaluation=evaluation)
             shared["metrics"], env = storable(self.metrics), env.replace()  # without its solution
             agents = agents or [
@@ -207,7 +231,7 @@ class _Agents:
                 is_users = has_code or has_own_code or bool(self.metrics)
                 yield Configuration(label, name, axes, own | shared, is_users, env, task, schedule)
 
-    def _held_once(self, leaf: Any) -> Any:
+    def _deduplicated(self, leaf: Any) -> Any:
         """An equal array from an earlier task, as when only the discount is swept."""
         return self.arrays.setdefault(array_digest(leaf), leaf) if np.size(leaf) > LARGE else leaf
 
@@ -221,30 +245,20 @@ class _Agents:
         for kind in points(kinds):
             cls = read_class(kind.get("type"), AGENTS, Agent) or _default_type(env)
             rule_class = read_class(kind.get("rule"), RULES, Rule)
-            rule_given = {} if rule_class else field_values(cls.rule)
-            rule_class = rule_class or type(cls.rule)
-            agent_hints = {k: hint for k, hint in field_hints(cls).items() if k != "rule"}
-            rule_hints = field_hints(rule_class)
-            shadowed = ", ".join(sorted(agent_hints.keys() & rule_hints.keys()))
-            require(
-                not shadowed, f"agents.{label}: the rule's field {shadowed} shadows the agent's"
-            )
-            hints = {"type": str, "rule": str} | agent_hints | rule_hints
+            builder = _Builder(cls, rule_class or type(cls.rule), rule_class is None)
+            with located(f"agents.{label}"):
+                hints = builder.hints()
+            inherited, _ = partition(defaults, hints.keys() - builder.defining())
             self.offered |= dict.fromkeys(hints)
-            # SAC's and TD3's own rule is the minimum of two, whatever size other ensembles have.
-            defining = {"type", "rule", *rule_class.defining, *({"members"} & rule_given.keys())}
-            inherited, _ = partition(defaults, hints.keys() - defining)
             self.taken |= set(inherited)
             self.size += copies * count_points(inherited | own)
             require_size(self.size)
-            named = {"type": cls, "rule": rule_class}
+            named = {"type": cls, "rule": builder.rule}
             swept_kinds = {key: shown_name(e, named[key]) for key, e in kind.items() if e.swept}
             for point in points(inherited | own):
                 settings, swept = read_settings(point, hints)
-                of_rule = {key: settings.pop(key) for key in rule_hints if key in settings}
                 with located(f"agents.{label}"):
-                    rule = construct(rule_class, rule_given | of_rule)
-                    yield swept_kinds | swept, construct(cls, settings | {"rule": rule})
+                    yield swept_kinds | swept, builder.build(settings)
 
     def _checked_cases(self, names: list[str]) -> Section:
         """The [when] sections, with each environment, key and agent in its proper spelling."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl_bias.agents import AGENTS, Agent
 from jaxrl_bias.core.errors import UserError, located, match_name, require
-from jaxrl_bias.core.settings import Settings, field_hints, field_values
+from jaxrl_bias.core.settings import Settings, field_hints, field_values, is_settings_class
 from jaxrl_bias.core.validation import AUTO_TEXT, accepts_code, can_be_auto, convert, validated
 from jaxrl_bias.envs import ENVIRONMENTS, Environment
 from jaxrl_bias.experiment import arrays, user_code
@@ -29,11 +29,15 @@ def name_of(cls: Any) -> str:
     """What a file calls a rule, agent or environment, or any other class."""
     if is_ours(cls):
         return _NAMES.get(cls) or cls.name
-    return user_code.name_of(cls.origin() if issubclass(cls, Settings) else cls)
+    return user_code.reference_to(cls.made_from() if issubclass(cls, Settings) else cls)
 
 
-def as_sections(value: Any) -> Any:
-    """A copy of a document in which each object has become the section that describes it."""
+def as_sections(value: Any, within: str = "") -> Any:
+    """A copy of a document in which each object has become the section that describes it.
+
+    `within` is the key that holds `value`. An object that is itself a setting, such as a rule
+    inside another, stays an object.
+    """
     if isinstance(value, Settings):
         return section_of(value, auto=isinstance(value, Agent | Rule))
     if not isinstance(value, Mapping):
@@ -46,9 +50,15 @@ def as_sections(value: Any) -> Any:
             section[key] = f"{item.start}:{item.stop}"
         elif str(key).casefold() == "sweep" and isinstance(item, Mapping):
             section[key] = {str(name): _as_axis(axis) for name, axis in item.items()}
+        elif isinstance(item, Settings) and not _names_a_section(str(key), within):
+            section[str(key)] = item
         else:
-            section[str(key)] = as_sections(item)
+            section[str(key)] = as_sections(item, str(key))
     return section
+
+
+def _names_a_section(key: str, within: str) -> bool:
+    return within.casefold() == "agents" or key.casefold() in ("env", "evaluation", "defaults")
 
 
 def _as_axis(axis: Any) -> Any:
@@ -69,8 +79,10 @@ def section_of(settings: Settings, auto: bool = False) -> Section:
         if issubclass(cls, base)
     }
     for name, value in field_values(settings).items():
-        if isinstance(value, Rule):
+        if name == "rule" and isinstance(settings, Agent) and isinstance(value, Rule):
             section |= section_of(value, auto)
+        elif name in section:
+            raise UserError(f"{cls.__name__}: no field may be called {name}; rename it")
         elif value is not None:
             section[name] = value if isinstance(value, Settings) else as_sections(value)
         elif auto and can_be_auto(field_hints(cls)[name]):
@@ -87,15 +99,15 @@ def storable(value: Any, large: Callable[[np.ndarray], Any] = arrays.file_name) 
     if isinstance(value, bool | int | float | str):
         return value
     if is_code(value):
-        return name_of(value) if isinstance(value, type) else user_code.name_of(value)
+        return name_of(value) if isinstance(value, type) else user_code.reference_to(value)
     array = arrays.as_large(value)
     return np.asarray(value).tolist() if array is None else large(array)
 
 
 def is_code(value: Any) -> bool:
     """Whether one of a document's values is an object of the user's, and not data."""
-    is_array = hasattr(value, "__array__") and not isinstance(value, type)
-    return not (is_array or isinstance(value, bool | int | float | str | range | None))
+    is_plain = isinstance(value, bool | int | float | str | range | None)
+    return not (is_plain or arrays.is_array(value))
 
 
 def values_in(value: Any) -> Iterator[Any]:
@@ -116,6 +128,7 @@ def read_settings(point: Entries, hints: Mapping[str, Any]) -> tuple[Section, Se
         with located(f"{entry.section}.{name}"):
             (value,) = entry.values
             code = read_code(value) if accepts_code(hints[name]) else value
+            code = code() if is_settings_class(code) else code  # a file names it by its class
             settings[name] = convert(code, hints[name])
         if entry.swept:
             is_shown_as_given = code is not value or settings[name] is None

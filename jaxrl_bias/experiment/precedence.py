@@ -15,26 +15,26 @@ UNITS = ("steps", "episodes")
 DEFAULTS = ("defaults",)
 
 
-def weakest_first(owner: Keys, env: str | None) -> list[Keys]:
-    """The sections that can set one of `owner`'s keys in an environment. A later one wins.
+def weakest_first(subject: Keys, env: str | None) -> list[Keys]:
+    """The sections that can set one of `subject`'s keys in an environment. A later one wins.
 
-    An owner is ("agents", label), ("defaults",), ("env",), ("evaluation",), or () for the top.
+    A subject is ("agents", label), ("defaults",), ("env",), ("evaluation",), or () for the top.
     """
     scopes = [()] if env is None else [(), ("when", env)]
-    within = [DEFAULTS, owner] if owner[:1] == ("agents",) and len(owner) > 1 else [owner]
+    within = [DEFAULTS, subject] if subject[:1] == ("agents",) and len(subject) > 1 else [subject]
     return [(*scope, *section) for scope in scopes for section in within]
 
 
-def settled(document: Section, owner: Keys, env: str) -> Entries:
-    """Each key that a section of `owner` itself names, with the value that wins in `env`."""
+def settled(document: Section, subject: Keys, env: str) -> Entries:
+    """Each key that a section of `subject` itself names, with the value that wins in `env`."""
     own: Entries = {}
     winners: Entries = {}
-    for keys in weakest_first(owner, env):
+    for keys in weakest_first(subject, env):
         entries = entries_of(_find(document, keys), ".".join(keys))
-        for rival in [rival for key in entries for rival in _rivals(owner, key) if rival != key]:
+        for rival in [rival for key in entries for rival in _rivals(subject, key) if rival != key]:
             own.pop(rival, None)
         winners |= entries
-        own |= entries if keys in (owner, ("when", env, *owner)) else {}
+        own |= entries if keys in (subject, ("when", env, *subject)) else {}
     return {key: winners[key] for key in own}
 
 
@@ -64,35 +64,37 @@ def _set(document: Section, keys: Keys, value: Any) -> None:
     is_sweep = len(section) > 1 and section[-1].lower() == "sweep"
     place = tuple(section[: -1 if is_sweep else None])
     env = place[1] if place[:1] == ("when",) and len(place) > 1 else None
-    owner = place if env is None else place[2:]
+    subject = place if env is None else place[2:]
 
     cleared, written = [place], [place]
-    for stronger in _stronger(document, owner, env):
-        if not _holders(subsection(document, stronger), owner, key):
+    for stronger in _stronger(document, subject, env):
+        if not _holders(subsection(document, stronger), subject, key):
             continue
-        if owner == DEFAULTS:  # an agent may name a setting that it would not take as a default
+        if subject == DEFAULTS:
+            # Overwritten and not cleared, since the agent might not take this key from [defaults].
             written.append(stronger)
-        elif stronger[2:] == DEFAULTS:  # other agents need it, so this one's [when] overrules it
-            written.append((*stronger[:2], *owner))
+        elif stronger[2:] == DEFAULTS:
+            # Other agents still need this default, so it stays, and a stronger section is written.
+            written.append((*stronger[:2], *subject))
         else:
             cleared.append(stronger)
     for keys in cleared + written:
-        for holder, name in _holders(subsection(document, keys), owner, key):
+        for holder, name in _holders(subsection(document, keys), subject, key):
             del holder[name]
     for keys in written:
         _section(document, keys + ("sweep",) * is_sweep)[key] = value
-    if not owner and key in UNITS:
+    if not subject and key in UNITS:
         _cut_records(document, env, value)
     if place == ("env",) and key.lower() == "name":
         keep_only(subsection(document, ("when",)), value if isinstance(value, list) else [value])
 
 
-def _stronger(document: Section, owner: Keys, env: str | None) -> Iterator[Keys]:
-    """The sections that win over `owner`'s at the top, or over its section in `env`'s [when]."""
-    place = owner if env is None else ("when", env, *owner)
+def _stronger(document: Section, subject: Keys, env: str | None) -> Iterator[Keys]:
+    """The sections that win over `subject`'s at the top, or over its section in `env`'s [when]."""
+    place = subject if env is None else ("when", env, *subject)
     agents = [("agents", label) for label in subsection(document, ("agents",))]
     envs: list[Any] = [env] if env else list(subsection(document, ("when",))) or [None]
-    for reached, name in itertools.product(agents if owner == DEFAULTS else [owner], envs):
+    for reached, name in itertools.product(agents if subject == DEFAULTS else [subject], envs):
         order = weakest_first(reached, name)
         yield from order[order.index(place) + 1 :]
 
@@ -104,15 +106,15 @@ def _leaves(keys: Keys, section: Section) -> Iterator[tuple[Keys, Any]]:
         )
 
 
-def _rivals(owner: Keys, key: str) -> tuple[str, ...]:
+def _rivals(subject: Keys, key: str) -> tuple[str, ...]:
     """The keys that one displaces: itself, and for a length the other kind of length."""
-    return UNITS if not owner and key in UNITS else (key,)
+    return UNITS if not subject and key in UNITS else (key,)
 
 
-def _holders(section: Section, owner: Keys, key: str) -> list[tuple[Section, str]]:
+def _holders(section: Section, subject: Keys, key: str) -> list[tuple[Section, str]]:
     """Where a section fixes or sweeps a key, and how it spells it."""
     places = section, subsection(section, ("sweep",))
-    return [(s, k) for s in places for r in _rivals(owner, key) if (k := _spelling(s, r)) in s]
+    return [(s, k) for s in places for r in _rivals(subject, key) if (k := _as_written(s, r)) in s]
 
 
 def _cut_records(document: Section, env: str | None, length: Any) -> None:
@@ -121,13 +123,13 @@ def _cut_records(document: Section, env: str | None, length: Any) -> None:
     scopes = [subsection(cases, (env,))] if env else [document, *cases.values()]
     for scope in scopes:
         with suppress(TypeError):  # a wrong type is reported by the expansion
-            key = _spelling(scope, "records")
+            key = _as_written(scope, "records")
             times: Any = scope.get(key, document.get("records") if env else None)
             scope[key] = [time for time in times if time < length] + [length]
 
 
 def keep_only(section: Section, names: list[Any]) -> None:
-    wanted = {_spelling(section, str(name)) for name in names}
+    wanted = {_as_written(section, str(name)) for name in names}
     for name in section.keys() - wanted:
         del section[name]
 
@@ -150,7 +152,7 @@ def split_key(key: str) -> Keys:
 def subsection(section: Any, keys: Keys) -> Section:
     """The section there, in whatever case it was typed, or else an empty one."""
     for key in keys:
-        section = section.get(_spelling(section, key))
+        section = section.get(_as_written(section, key))
         if not isinstance(section, dict):
             return {}
     return section
@@ -162,6 +164,8 @@ def _spelt(document: Section, keys: Keys) -> Keys:
     first, *rest = keys[len(scope) :]
     if first.lower() == "agents" and len(rest) > 1:
         rest[0] = match_name(rest[0], subsection(document, ("agents",)), "agent")
+    elif first.lower() == "agents" and rest:  # a whole section, which may be a new one
+        rest[0] = _as_written(subsection(document, ("agents",)), rest[0])
     return (*scope, first.lower(), *rest)
 
 
@@ -175,11 +179,11 @@ def _find(document: Any, keys: Keys) -> Any:
 def _section(section: Section, keys: Keys) -> Section:
     """The section there, made if need be."""
     for key in keys:
-        section = section.setdefault(_spelling(section, key), {})
+        section = section.setdefault(_as_written(section, key), {})
         require(isinstance(section, dict), f"{key} is not a table")
     return section
 
 
-def _spelling(section: Section, key: str) -> str:
+def _as_written(section: Section, key: str) -> str:
     same = [name for name in section if name.casefold() == key.casefold()]
     return key if key in section or not same else same[0]

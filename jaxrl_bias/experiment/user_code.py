@@ -1,5 +1,6 @@
 """The user's own code: named as `module:name`, found beside the experiment, and read anew."""
 
+import functools
 import importlib
 import inspect
 import itertools
@@ -20,6 +21,8 @@ from jaxrl_bias.core.errors import UserError
 
 _NAME = r"[^\W\d][\w.]*"
 _REFERENCE = re.compile(f"{_NAME}:{_NAME}")
+# Never imported twice, even from a checkout: their objects pass between our code and the user's.
+_SHARED = ("jaxrl_bias", "jax", "jaxlib", "numpy", "flax", "optax", "gymnax", "gymnasium", "xarray")
 _DESCRIPTION = re.compile(rf"{_NAME}:[\w.]*[<(].*", re.DOTALL)  # of what has no such name
 
 # It is part of the key of every cache of JAX's, so under a new value nothing traced is reused.
@@ -32,7 +35,7 @@ def is_reference(value: Any) -> bool:
 
 
 def is_description(value: Any) -> bool:
-    """Whether `name_of` could only describe some code, so that it cannot be imported again."""
+    """Whether `reference_to` could only describe some code, so that it cannot be imported again."""
     return isinstance(value, str) and _DESCRIPTION.fullmatch(value) is not None
 
 
@@ -45,7 +48,7 @@ def resolve(reference: str) -> Any:
         raise UserError(f"cannot import {reference!r} from {sys.path[0]}: {cause}") from error
 
 
-def name_of(code: Any) -> str:
+def reference_to(code: Any) -> str:
     """How a file names a class, a function, or an object that its class alone would make again.
 
     Any other object is described, as in `module:DeepSea(size=2)`.
@@ -69,13 +72,11 @@ def traced_anew() -> AbstractContextManager[Any]:
 def modules_from(folder: Path) -> Iterator[None]:
     """Import from `folder` first, and from the sources as they are now.
 
-    The user's modules that are already imported under the same names are hidden meanwhile. At the
-    end they are put back, and the new ones are forgotten.
+    The user's modules that are already imported are hidden meanwhile. At the end they are put
+    back, and the new ones are forgotten.
     """
     importlib.invalidate_caches()
-    shadowed = {name for name in _users_packages() if PathFinder.find_spec(name, [str(folder)])}
-    hidden = _pop_packages(shadowed)
-    others, finder = _users_packages(), _SourceFinder()
+    hidden, finder = _pop_packages(_users_packages()), _SourceFinder()
     sys.path.insert(0, str(folder))
     sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
     try:
@@ -83,7 +84,7 @@ def modules_from(folder: Path) -> Iterator[None]:
     finally:
         sys.meta_path.remove(finder)
         sys.path.remove(str(folder))
-        _pop_packages((_users_packages() - others) | shadowed)
+        _pop_packages(_users_packages())
         sys.modules.update(hidden)
 
 
@@ -111,12 +112,20 @@ def _users_packages() -> set[str]:
 
 
 def _is_users(spec: ModuleSpec) -> bool:
-    if spec.name.partition(".")[0] in ("jaxrl_bias", "__main__", *sys.stdlib_module_names):
+    if spec.name.partition(".")[0] in (*_SHARED, "__main__", *sys.stdlib_module_names):
         return False
     places = [spec.origin] if spec.has_location else list(spec.submodule_search_locations or [])
-    libraries = [*site.getsitepackages(), site.getusersitepackages()]
+    libraries = _library_folders(tuple(sys.path))
     is_installed = (Path(str(p)).is_relative_to(lib) for p in places for lib in libraries)
     return bool(places) and not any(is_installed)
+
+
+@functools.cache
+def _library_folders(search_path: tuple[str, ...]) -> list[Path]:
+    """Python's own, and any other that an installer has filled, as `pip install --target` does."""
+    filled = [entry for entry in search_path if any(Path(entry).glob("*.dist-info"))]
+    folders = *site.getsitepackages(), site.getusersitepackages(), *filled
+    return [Path(folder).absolute() for folder in folders]
 
 
 def _pop_packages(packages: set[str]) -> dict[str, Any]:

@@ -13,11 +13,14 @@ from jaxrl_bias.results.dataset import has_values, infinite_runs, metric_names, 
 from jaxrl_bias.results.migration import legacy_note
 from jaxrl_bias.results.naming import full_labels, metric_title
 from jaxrl_bias.results.subsets import selection_note
+from jaxrl_bias.training.regret import MOST_DENSE_STATES, MOST_SWEEPS
+from jaxrl_bias.training.rollouts import MAX_TAIL
 
 _MUCH_CLIPPED = 0.01  # of C51's target mass
 _UNMEASURABLE = {
-    "bias": "A return was still not whole after 20,000 steps. Lower the discount.",
-    "regret": "Above 2,048 states it is limited to 20,000 steps ahead. Lower the discount.",
+    "bias": f"A return was still not whole after {MAX_TAIL:,} steps. Lower the discount.",
+    "regret": f"Above {MOST_DENSE_STATES:,} states it is limited to {MOST_SWEEPS:,} steps ahead. "
+    "Lower the discount.",
 }
 
 

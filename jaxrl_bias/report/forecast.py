@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import pandas as pd
 
 from jaxrl_bias.core.text import duration_text, size_text
@@ -59,6 +58,7 @@ class Forecast:
         configurations = sum(group.configurations for group in self.groups)
         programs = len({group.program for group in self.groups})
         kept = sum(group.final_bytes for group in self.groups if group.keeps_states)
+        host = f"; on the host, {size_text(self.host_bytes)}"
         lines = [
             f"{self.name}: {configurations:,} configurations x {self.seeds:,} seeds, "
             f"{self.work:,} {self.unit}s in all",
@@ -67,10 +67,7 @@ class Forecast:
             f"devices: {self.devices} of {self.machine}",
             f"memory: about {size_text(self.peak_bytes)} at once, "
             f"of {size_text(self.memory)} available"
-            + (
-                f"; on the host, {size_text(self.host_bytes)}"
-                * (self.host_bytes != self.peak_bytes)
-            ),
+            + (host if self.host_bytes != self.peak_bytes else ""),
             f"per-seed curves: kept for {self.kept_seeds:,} seeds; statistics cover all",
             f"final states, for a longer run to go on from: {size_text(kept)} are kept, "
             f"of at most {size_text(self.state_megabytes * 1e6)} (state_megabytes)",
@@ -91,15 +88,17 @@ def forecast(sweep: Sweep, trial: bool) -> Forecast:
             waves = plan.count_waves(demand, shape, layout.devices)
             sizes = (
                 bytes_of(group.state),
-                int(demand.run_bytes[0]),
+                int(demand.run.device),
                 group.final_bytes,
                 group.keeps_states,
             )
             rows.append(
                 GroupForecast(str(group.first), len(group.indices), number, *sizes, runs, waves)
             )
-    on_device, on_host = np.max([plan.layout_bytes(layout, demands) for layout in layouts], 0)
-    on_host += sweep.process_bytes() + on_device * devices.on_cpu()
+    sizes_of_waves = [plan.layout_bytes(layout, demands) for layout in layouts]
+    on_device = max(size.device for size in sizes_of_waves)
+    on_host = max(size.host for size in sizes_of_waves) + sweep.process_bytes()
+    on_host += on_device if devices.on_cpu() else 0
     return Forecast(
         name=sweep.grid.experiment.name,
         seeds=len(sweep.grid.seeds),
@@ -111,7 +110,7 @@ def forecast(sweep: Sweep, trial: bool) -> Forecast:
         machine=devices.describe(),
         peak_bytes=int(on_host if devices.on_cpu() else on_device),
         host_bytes=int(on_host),
-        memory=int(plan.usable_memory(sweep.grid.options.memory_gigabytes)[0]),
+        memory=int(plan.usable_memory(sweep.grid.options.memory_gigabytes).device),
         state_megabytes=sweep.grid.options.state_megabytes,
         seconds=sum(estimate_seconds(sweep, layout) for layout in layouts) if trial else None,
     )

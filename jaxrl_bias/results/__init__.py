@@ -1,1 +1,1 @@
-"""The dataset, its files, statistics, figures and the report."""
+"""The dataset: how it is accumulated, stored, migrated and merged."""

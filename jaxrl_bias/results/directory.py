@@ -23,6 +23,7 @@ import xarray as xr
 from jaxrl_bias.core.digests import digest
 from jaxrl_bias.core.errors import UserError, require
 from jaxrl_bias.experiment import REPLACED
+from jaxrl_bias.experiment.arrays import FILE_NAME
 from jaxrl_bias.results.store import RESULTS, load, to_bytes
 from jaxrl_bias.results.summary import summary_csv
 
@@ -32,8 +33,11 @@ SUMMARY, REPORT, FIGURES = "summary.csv", "report.html", "figures"
 EXPERIMENT, OUR_EXPERIMENT = "experiment.toml", "experiment.used.toml"
 PARAMETERS, STATES, ARRAYS = "parameters", "states", "arrays"
 CHECKPOINT = "checkpoint"
+LOCK = ".lock"
 
 _LEDGER = ".written.json"
+_SUBFOLDERS = CHECKPOINT, STATES, PARAMETERS, ARRAYS, FIGURES, REPLACED
+_ELSEWHERE = "move it, or give another --out"
 _HASH = "[0-9a-f]{24}"
 _HASHED = {
     PARAMETERS: re.compile(rf"{_HASH}(-[0-9a-f]{{8}})?/\d+\.msgpack"),
@@ -45,8 +49,9 @@ Contents = Mapping[str, bytes | memoryview]  # by the file's name within the fol
 
 
 class Directory:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, needs_ledger: bool = False) -> None:
+        """Unless it `needs_ledger`, results that were stored without one count as ours."""
+        self.path, self.needs_ledger = path, needs_ledger
         self._aside: Path | None = None
 
     def listed(self) -> list[str]:
@@ -71,17 +76,19 @@ class Directory:
 
     def contents(self, dataset: xr.Dataset) -> Contents:
         """The files that hold a dataset. The user's own experiment.toml is left as it is."""
-        is_taken = (self.path / EXPERIMENT).exists() and not self.is_ours(EXPERIMENT)
+        name = OUR_EXPERIMENT if self._has_users(EXPERIMENT) else EXPERIMENT
         return {
             RESULTS: to_bytes(dataset),
             SUMMARY: summary_csv(dataset),
-            OUR_EXPERIMENT if is_taken else EXPERIMENT: dataset.attrs["experiment"].encode(),
+            name: dataset.attrs["experiment"].encode(),
         }
 
-    def write(self, contents: Contents, when_whole: Callable[[], None] = lambda: None) -> None:
+    def write(
+        self, contents: Contents, before_replacing: Callable[[], None] = lambda: None
+    ) -> None:
         """Write all of the files, or on a full disk none. Another's file in the way is moved aside.
 
-        `when_whole` is called once they are safely on the disk, before they take their places.
+        `before_replacing` is called once they are all safely on the disk.
         """
         with ExitStack() as stack:
             drafts = {name: stack.enter_context(_draft(self.path / name)) for name in contents}
@@ -92,7 +99,7 @@ class Directory:
             new = {name: [*ours.get(name, ()), digest(contents[name])] for name in contents}
             with atomically(self.path / _LEDGER) as file:
                 file.write(json.dumps(ours | new).encode())
-            when_whole()
+            before_replacing()
             for name, draft in drafts.items():
                 if name not in ours and (self.path / name).exists():
                     log.warning("Your %s was in the way, and is now in %s", name, self.aside())
@@ -117,9 +124,10 @@ class Directory:
         contents, old = self.contents(dataset), self.listed()
         is_same = RESULTS in old and self._digest(RESULTS) == digest(contents[RESULTS])
         hashed = self.hashed()
-        unwanted = [name for name in hashed if not is_wanted(name)]
+        wanted = {*filter(is_wanted, hashed), *self._arrays_of_the_users_experiment()}
+        unwanted = [name for name in hashed if name not in wanted]
         if set_aside:
-            self.copy_aside([name for name in hashed if is_wanted(name)])
+            self.copy_aside([name for name in hashed if name in wanted])
 
         def clear() -> None:
             if set_aside:
@@ -157,18 +165,17 @@ class Directory:
     def all_files(self) -> list[str]:
         """Ours, the ledger and the drafts that a killed process left included."""
         drafts = (file.relative_to(self.path) for file in self.path.rglob(".*.jaxrl_bias"))
-        ledger = [_LEDGER] * (self.path / _LEDGER).exists()
+        ledger = [_LEDGER] if (self.path / _LEDGER).exists() else []
         return [*self.listed(), *self.hashed(), *map(str, drafts), *ledger]
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Be the folder's only writer. The system frees the lock if the process dies."""
-        require(
-            self.path.is_dir() or not self.path.exists(), f"{self.path} is a file, not a folder"
-        )
+        for folder in (self.path, *(self.path / name for name in _SUBFOLDERS)):
+            require(not folder.is_file(), f"{folder} is a file, not a folder; {_ELSEWHERE}")
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            held = filelock.FileLock(self.path / ".lock", blocking=False).acquire()
+            held = filelock.FileLock(self.path / LOCK, blocking=False).acquire()
         except filelock.Timeout:
             raise UserError(
                 f"{self.path} is being written by another process; "
@@ -178,9 +185,19 @@ class Directory:
             yield
 
     def _ledger(self) -> dict[str, list[str | None]]:
-        if (self.path / _LEDGER).exists():
+        with suppress(FileNotFoundError, ValueError):  # a damaged ledger is as good as none
             return json.loads((self.path / _LEDGER).read_bytes())
-        return {name: [self._digest(name)] for name in self._recognised()}
+        names = [] if self.needs_ledger else self._recognised()
+        return {name: [self._digest(name)] for name in names}
+
+    def _arrays_of_the_users_experiment(self) -> list[str]:
+        """They may have edited our experiment.toml, which makes it theirs and needs its arrays."""
+        if not self._has_users(EXPERIMENT):
+            return []
+        return FILE_NAME.findall((self.path / EXPERIMENT).read_text("utf-8", "replace"))
+
+    def _has_users(self, name: str) -> bool:
+        return (self.path / name).is_file() and not self.is_ours(name)
 
     def _recognised(self) -> list[str]:
         """Our files where there is no ledger: in an early release's folder, or in a copy."""
@@ -217,7 +234,7 @@ def atomically(path: Path) -> Iterator[BinaryIO]:
 
 def move(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    source.replace(target)
+    shutil.move(source, target)  # a subfolder may be a link to another disk
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Trained parameters: kept beside the results, and loaded to act with."""
 
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from jaxrl_bias.core.errors import UserError, require
 from jaxrl_bias.core.settings import field_values
 from jaxrl_bias.core.validation import validated
 from jaxrl_bias.experiment.document import Experiment
-from jaxrl_bias.experiment.expansion import expand
+from jaxrl_bias.experiment.expansion import Configuration, expand
+from jaxrl_bias.experiment.identity import identities, training_of
 from jaxrl_bias.experiment.objects import is_code, values_in
 from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results import store
@@ -23,6 +25,8 @@ from jaxrl_bias.results.dataset import swept_names
 from jaxrl_bias.results.directory import CHECKPOINT, EXPERIMENT, PARAMETERS, atomically
 from jaxrl_bias.results.naming import matching
 from jaxrl_bias.training.train import Policy
+
+log = logging.getLogger("jaxrl_bias")
 
 
 def save(folder: Path, fingerprint: str, seeds: Seeds, stacked: Any) -> None:
@@ -49,16 +53,31 @@ def load_policy(folder: str | os.PathLike[str], seed: int = 0, **which: Any) -> 
     index, *others = matching(dataset, which, exact=True)
     names = ", ".join(["agent", "env", *swept_names(dataset)])
     require(not others, f"{1 + len(others)} configurations match {which}; pick one by {names}")
-    path = find(folder, str(dataset["fingerprint"].values[index]), seed)
+    fingerprint = str(dataset["fingerprint"].values[index])
+    path = find(folder, fingerprint, seed)
     if path is None:
         raise UserError(f"{folder} has no parameters for seed {seed}; set keep_parameters = true")
     experiment = Experiment.stored(dataset.attrs["experiment"], folder / EXPERIMENT)
     with experiment.reading_code():
-        task: Any = expand(experiment).configurations[index].runnable
+        configuration = expand(experiment).configurations[index]
+        _warn_if_edited(configuration, fingerprint)
+        task: Any = configuration.runnable
         task = task.replace(agent=_as_trained(task.agent, dataset["settings"].values[index]))
         template = {"parameters": task.parameters(jax.eval_shape(task.start, jax.random.key(0)))}
     parameters = serialization.from_bytes(template, path.read_bytes())["parameters"]
     return Policy(task.agent, task.env, parameters)
+
+
+def _warn_if_edited(configuration: Configuration, fingerprint: str) -> None:
+    """Parameters are stored, but code is not. An upgrade changes the hash too, so do not refuse."""
+    if configuration.has_users_code:
+        (identity,) = identities([configuration])
+        if identity.training != training_of(fingerprint):
+            log.warning(
+                "Your code, a library or the back end has changed since %s was trained. "
+                "The policy runs today's code on the stored parameters",
+                configuration,
+            )
 
 
 def _as_trained(agent: Agent, settings: str) -> Agent:

@@ -82,7 +82,7 @@ class Trial(Runnable):
         return state, {"bias": error, "mse": jnp.square(error)}
 
     @property
-    def can_go_on(self) -> bool:
+    def can_extend(self) -> bool:
         return False
 
     def footprint(self, state: Drawn) -> Footprint:

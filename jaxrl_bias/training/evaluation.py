@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxrl_bias.agents.base import Agent
 from jaxrl_bias.core.control import batch_max
+from jaxrl_bias.core.integers import ceil_div
 from jaxrl_bias.core.settings import Count, Settings, Whole
 from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.training.correlation import member_correlation
@@ -39,7 +40,7 @@ class Evaluation(Settings):
     def rollout(self, env: Environment) -> tuple[int, int]:
         """The steps that a rollout scores, and the most parts that time limits can cut it into."""
         steps = min(self.pairs, _MOST_TIME_LIMITS * self.limit(env))
-        return steps, -(-steps // self.limit(env))
+        return steps, ceil_div(steps, self.limit(env))
 
 
 def evaluate(

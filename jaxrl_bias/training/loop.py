@@ -103,8 +103,6 @@ def advance(task: Task, run: Run, amount: Scalar) -> Run:
 
 def reopen(task: Task, run: Run) -> Run:
     """Go on with a restored run whose simulator is lost, from a new episode."""
-    if task.env.is_pure:
-        return run
     return run._replace(
         agent=task.agent.interrupt(run.agent, task.env, batch_max(run.steps)),
         episode=_first_episode(task, jax.random.fold_in(run.stream(RESTARTING), run.steps)),

@@ -39,7 +39,7 @@ def totals(run: Run) -> Any:
     return run.returns, run.diagnostics, run.first_actions and run.first_actions.finished
 
 
-def retake(
+def keep_records(
     task: Task, run: Run, metrics: Metrics, added: Any, recorded: Array, evaluated: Array
 ) -> tuple[Run, Metrics, Any]:
     """Go through a finished run's records again, and keep only the `recorded` ones.
@@ -57,9 +57,9 @@ def retake(
 
     unrecorded = _closed(run, True)._replace(held=jax.tree.map(lambda x: x * jnp.nan, run.held))
     earlier = metrics, added, recorded, evaluated
-    retaken, (metrics, added) = jax.lax.scan(again, unrecorded._replace(agent=None), earlier)
-    since_the_last = jax.tree.map(jnp.add, totals(retaken), totals(run))
-    return _with_totals(run._replace(held=retaken.held), since_the_last), metrics, added
+    replayed, (metrics, added) = jax.lax.scan(again, unrecorded._replace(agent=None), earlier)
+    since_the_last = jax.tree.map(jnp.add, totals(replayed), totals(run))
+    return _with_totals(run._replace(held=replayed.held), since_the_last), metrics, added
 
 
 def _with_totals(run: Run, totals: Any) -> Run:

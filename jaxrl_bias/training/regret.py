@@ -16,8 +16,8 @@ from jaxrl_bias.core.settings import Scalar
 from jaxrl_bias.envs.finite import Solved
 
 _FEW_STATES = 32  # cheap enough to measure at every record
-_MOST_DENSE_STATES = 2_048
-_MOST_SWEEPS = 20_000
+MOST_DENSE_STATES = 2_048
+MOST_SWEEPS = 20_000
 _SWEEP_COST = 5  # of one entry, in multiplications of a matmul
 
 
@@ -42,11 +42,11 @@ def regret(acting: Array, env: Solved) -> Array:
     given = _greedy_chain(acting, env), env.tables.next_state, forgone, steps
     if states <= _FEW_STATES:
         regrets = _by_squaring(*given)
-    elif states > _MOST_DENSE_STATES:
+    elif states > MOST_DENSE_STATES:
         regrets = _by_sweeps(*given)
     else:
         sweeping = _SWEEP_COST * env.tables.next_state.size * jnp.float32(steps)
-        is_dense = (steps > _MOST_SWEEPS) | (sweeping > float(states) ** 3 * jnp.log2(steps))
+        is_dense = (steps > MOST_SWEEPS) | (sweeping > float(states) ** 3 * jnp.log2(steps))
         regrets = jax.lax.cond(batch_max(is_dense), _by_squaring, _by_sweeps, *given)
     return (env.tables.start * regrets).sum()
 
@@ -54,7 +54,7 @@ def regret(acting: Array, env: Solved) -> Array:
 def working_bytes(env: Solved) -> int:
     """About what `regret` takes for one run."""
     states = env.spaces.shape[0]
-    return 4 * (env.tables.next_state.size + 3 * states**2 * (states <= _MOST_DENSE_STATES))
+    return 4 * (env.tables.next_state.size + 3 * states**2 * (states <= MOST_DENSE_STATES))
 
 
 def _discounted_steps(one_minus_discount: Scalar) -> Array:
@@ -108,9 +108,9 @@ def _sweep(chain: Chain, next_state: Array, last: Array, steps: Array) -> Array:
         return count + 1, longer, (longer != total).any()
 
     # With too many steps every run is missing, and not just those whose policies never settle.
-    first = jnp.int32(0), jnp.broadcast_to(last, chain.gaps.T.shape).T, steps <= _MOST_SWEEPS
+    first = jnp.int32(0), jnp.broadcast_to(last, chain.gaps.T.shape).T, steps <= MOST_SWEEPS
     _, total, _ = jax.lax.while_loop(lambda carry: (carry[0] < steps) & carry[2], step, first)
-    return jnp.where(steps <= _MOST_SWEEPS, total, jnp.nan)
+    return jnp.where(steps <= MOST_SWEEPS, total, jnp.nan)
 
 
 _by_sweeps = custom_vmap(_sweep)

@@ -12,11 +12,11 @@ Metrics = dict[str, Array]  # scalars, or vectors named `<metric>_by_<axis>`
 
 
 class Footprint(NamedTuple):
-    """The bytes that one run takes beside its state, and how many runs suit a CPU."""
+    """The bytes that one run takes beside its state, and how to batch such runs."""
 
     update: int  # of what every step works on
-    cpu_runs: tuple[int, int]  # the fewest that share a call's cost, and the most that help
-    settings: str  # the ones to lower if a run does not fit
+    cpu_runs: tuple[int, int]  # the fewest and the most that a CPU core should train at once
+    size_settings: str  # the ones to lower if a run does not fit
     measuring: int = 0
     compiling: int = 10**8  # what XLA takes to compile it, once for all runs
     host: int = 0  # of simulators, which stay on the host whatever the device
@@ -54,12 +54,15 @@ class Runnable(Settings):
         raise NotImplementedError
 
     @property
-    def can_go_on(self) -> bool:
+    def can_extend(self) -> bool:
         """Whether a longer run can go on from the final state of a shorter one."""
         return self.is_pure
 
     def trimmed(self, state: Any, length: int) -> Any:
-        """A new state without the rows that a run this long cannot fill. They must be zeros."""
+        """A new state without the rows of its buffers that a run this long cannot fill.
+
+        A longer run gets those rows back as zeros, so that is what `start` must put in them.
+        """
         return state
 
     def totals(self, state: Any) -> Any:
@@ -70,7 +73,7 @@ class Runnable(Settings):
         """Those that are missing unless a record is `evaluated`."""
         return ()
 
-    def retake(
+    def keep_records(
         self, state: Any, metrics: Metrics, totals: Any, recorded: Any, evaluated: Any
     ) -> tuple[Any, Metrics, Any]:
         """A finished run's state, metrics and totals, had it taken only the `recorded` records.
@@ -88,8 +91,8 @@ class Runnable(Settings):
         return state
 
     def data(self) -> Any:
-        """Arrays that decide a run, and that its settings may not show."""
-        return ()
+        """The traced values that decide a run. Its stored settings may not show them all."""
+        return self
 
     def truth(self) -> dict[str, np.ndarray]:
         """Exact values to store beside the results."""

@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 from jaxrl_bias.core.errors import located, require
+from jaxrl_bias.core.integers import ceil_div
 from jaxrl_bias.core.settings import Count
 from jaxrl_bias.core.validation import convert
 
@@ -41,9 +42,9 @@ def make_schedule(
         length = convert(episodes if steps is None else steps, Count)
     with located("records"):
         times = _record_times(convert(records, Count | list[Count] | None), length)
-    every = every or -(-len(times) // DEFAULT_EVALUATIONS)
-    # Counted from the end, so that the last record is always evaluated.
-    evaluated = tuple(left % every == 0 for left in reversed(range(len(times))))
+    every = every or ceil_div(len(times), DEFAULT_EVALUATIONS)
+    # Counted from the start, so that a run several times as long evaluates at none but these times.
+    evaluated = tuple(n % every == 0 or n == len(times) for n in range(1, len(times) + 1))
     return Schedule(unit, length, times, evaluated)
 
 

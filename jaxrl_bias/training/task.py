@@ -73,7 +73,7 @@ class Task(Runnable):
         return Footprint(
             update=self.agent.update_bytes(state.agent, self.env),
             cpu_runs=self.agent.cpu_runs,
-            settings=", ".join([*sizes, "members", "atoms"]),
+            size_settings=", ".join([*sizes, "members", "atoms"]),
             measuring=self._measuring_bytes(state),
             compiling=(6 if self.agent.learns_in_updates else 1) * 10**8,
             host=simulators * self.env.host_bytes,
@@ -100,19 +100,16 @@ class Task(Runnable):
     def evaluated_metrics(self) -> tuple[str, ...]:
         return EVALUATED if self.evaluation.episodes else ()
 
-    def retake(
+    def keep_records(
         self, state: Run, metrics: Metrics, totals: Any, recorded: Array, evaluated: Array
     ) -> tuple[Run, Metrics, Any]:
-        return records.retake(self, state, metrics, totals, recorded, evaluated)
+        return records.keep_records(self, state, metrics, totals, recorded, evaluated)
 
     def first_update(self) -> int:
         return self.agent.first_update()
 
     def skip(self, state: Run, amount: int) -> Run:
         return state._replace(steps=state.steps + amount)
-
-    def data(self) -> Any:
-        return self.env
 
     def parameters(self, state: Run) -> Any:
         return self.agent.parameters(state.agent)
@@ -150,7 +147,7 @@ class FiniteTask(Task):
         return regret.working_bytes(self.env)
 
     def data(self) -> Any:
-        return self.env.tables  # not Q*, whose last digit may differ between machines
+        return self.agent, self.env.tables  # not Q*, whose last digit may differ between machines
 
     def truth(self) -> dict[str, np.ndarray]:
         start, v = np.asarray(self.env.tables.start, np.float64), np.asarray(self.env.truth.v)
@@ -185,7 +182,7 @@ def make_task(
     check_shapes(agent.rule)
     kind: type[Task] = FiniteTask if isinstance(env, Solved) else Task
     return kind(
-        agent=agent.resolve(env).lasting(schedule.length),
+        agent=agent.resolve(env).for_length(schedule.length),
         env=env,
         unit=schedule.unit,
         evaluation=evaluation,

@@ -48,7 +48,7 @@ def train(
     schedule = make_schedule(steps, episodes, records, evaluation.every)
     agent, env = validated(agent), validated(env).prepare()
     require(
-        state is None or agent.lasting(schedule.length) is agent,
+        state is None or agent.for_length(schedule.length) is agent,
         "to go on from a state, set anneal_steps: left unset, it is the length of one call",
     )
     task = make_task(agent, env, schedule, evaluation, metrics or {})
