@@ -12,7 +12,7 @@ from scipy import stats
 
 import jaxrl_bias as jb
 from jaxrl_bias.agents import DQN, SAC, TD3, Rainbow, TrulyPPO
-from jaxrl_bias.agents.base import Decision, DeepAgent
+from jaxrl_bias.agents.base import Agent, Decision
 from jaxrl_bias.agents.networks import Convolutions, Dense
 from jaxrl_bias.agents.sac import squashed_gaussian
 from jaxrl_bias.agents.truly_ppo import Scale, accumulate_back
@@ -102,7 +102,7 @@ def test_double_lets_the_online_network_select(double, expected):
     def valuing(values):
         return jax.tree.map(lambda x: jnp.array([values]) if x.ndim == 2 else 0 * x, state.target)
 
-    state = state._replace(online=agent.untrained(valuing([9.0, 0.0])), target=valuing([3.0, 7.0]))
+    state = state._replace(online=agent.with_optimizer(valuing([9.0, 0.0])), target=valuing([3.0, 7.0]))
     rows = state.rows._replace(rewards=state.rows.rewards + 1)
     batch = agent.replay(env).batch(rows, jnp.array([0]), env.discount)
     assert agent._targets(state, env, batch, KEY)[0].item() == expected
@@ -171,7 +171,7 @@ def test_every_episode_has_a_start_of_its_own():
     assert len(set(metrics["return"].tolist())) == 40
 
 
-class Fixed(DeepAgent):
+class Fixed(Agent):
     """Values every pair at 12, with a bonus of 0.5 a step."""
 
     def parameters(self, state):

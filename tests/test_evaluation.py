@@ -36,7 +36,7 @@ class Preset(DQN):
 
         state = super().init(env, key)
         parameters = jax.tree.map(preset, state.target)
-        return state._replace(online=self.untrained(parameters), target=parameters)
+        return state._replace(online=self.with_optimizer(parameters), target=parameters)
 
 
 class Held(nn.Module):

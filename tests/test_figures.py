@@ -235,9 +235,9 @@ def test_learnt_values_leave_out_illegal_pairs():
     run.truth["q_star"] = np.array([[0.5, NAN], [2, 2]])
     results = dataset(run)
     learnt, truth = value_panels(results, select(results))[0].series
-    assert learnt.y.mean.tolist() == [1, 2, 3]
+    assert learnt.y.value.tolist() == [1, 2, 3]
     assert learnt.x == pytest.approx([0, 0.79, 1.21])
-    assert set(truth.y.mean) == {0.5, 2}
+    assert set(truth.y.value) == {0.5, 2}
 
 
 def test_map_gives_each_cell_to_the_bias_nearest_zero_and_doubts_small_leads(ax):

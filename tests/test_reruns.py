@@ -37,7 +37,7 @@ def assert_same(a, b):
 
 def identity(experiment):
     with experiment.reading_code():
-        return Sweep(expand(experiment)).identity
+        return Sweep(expand(experiment)).digest
 
 
 def test_only_what_is_new_is_computed(write):
