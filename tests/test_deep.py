@@ -102,7 +102,9 @@ def test_double_lets_the_online_network_select(double, expected):
     def valuing(values):
         return jax.tree.map(lambda x: jnp.array([values]) if x.ndim == 2 else 0 * x, state.target)
 
-    state = state._replace(online=agent.with_optimizer(valuing([9.0, 0.0])), target=valuing([3.0, 7.0]))
+    state = state._replace(
+        online=agent.with_optimizer(valuing([9.0, 0.0])), target=valuing([3.0, 7.0])
+    )
     rows = state.rows._replace(rewards=state.rows.rewards + 1)
     batch = agent.replay(env).batch(rows, jnp.array([0]), env.discount)
     assert agent._targets(state, env, batch, KEY)[0].item() == expected

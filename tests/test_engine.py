@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import jaxrl_bias as jb
 from jaxrl_bias.engine import pacing, plan
-from jaxrl_bias.engine.runner import waves_of
+from jaxrl_bias.engine.runner import program_of
 from jaxrl_bias.engine.sweep import Sweep
 from jaxrl_bias.experiment.expansion import expand
 from jaxrl_bias.experiment.seeds import Seeds
@@ -63,14 +63,10 @@ def test_the_program_lowers_for_accelerators(platform):
     continuous = {"T": {"rule": "tqc", "replay_capacity": 10}}
     for env, own in (("chain", agents), ("gymnax/Pendulum-v1", continuous)):
         sweep = Sweep(expand(jb.Experiment(steps=10, env={"name": env}, agents=own)))
-        wave = next(waves_of(sweep, *sweep.lay_out()))
-        arguments = (
-            wave.program.leaves,
-            wave.blocks,
-            wave.shapes(),
-            [runs.segments(0, 1) for runs in wave.groups],
+        program = program_of(sweep, *sweep.lay_out())
+        exported = jax.export.export(program.advance, platforms=[platform])(
+            *program.argument_shapes()
         )
-        exported = jax.export.export(wave.program.advance, platforms=[platform])(*arguments)
         assert exported.platforms == (platform,)
         assert "stablehlo.while" in exported.mlir_module()
 

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jaxrl_bias as jb
 from jaxrl_bias.core.tracing import bytes_of
 from jaxrl_bias.engine import devices, states
-from jaxrl_bias.engine.runner import waves_of
+from jaxrl_bias.engine.runner import program_of
 from jaxrl_bias.engine.sweep import Sweep
 from jaxrl_bias.experiment.expansion import expand
 from jaxrl_bias.experiment.seeds import Seeds
@@ -38,10 +38,10 @@ def test_a_short_run_holds_only_the_rows_that_it_can_fill():
 
 def test_neither_the_start_nor_a_call_has_a_second_replay():
     sweep = Sweep(expand(deep(10**6, replay_capacity=10**6)))
-    wave = next(waves_of(sweep, *sweep.lay_out()))
-    wave.compile()
-    state = bytes_of(wave.shapes())
-    start, call = (f.memory_analysis() for f in (wave.program.start, wave.program.advance))
+    program = program_of(sweep, *sweep.lay_out())
+    program.compile()
+    state = bytes_of(program.state_shapes()) / program.mesh.size
+    start, call = program.start.memory_analysis(), program.advance.memory_analysis()
     assert start.temp_size_in_bytes < 0.05 * state
     assert (
         call.temp_size_in_bytes + call.output_size_in_bytes - call.alias_size_in_bytes
@@ -84,8 +84,8 @@ def test_states_go_to_a_file_and_back_in_pieces_and_in_any_order(tmp_path, monke
 def test_on_an_accelerator_the_hosts_memory_bounds_a_wave_too(monkeypatch):
     monkeypatch.setattr(devices, "on_cpu", lambda: False)
     experiment = jb.Experiment(
-        episodes=1000, seeds=10**6, memory_gigabytes=80, env="chain", agents={"QL": {}}
-    )
+        episodes=1000, seeds=10**6, memory_gigabytes=80, env="meta_chain", agents={"DQL": {}}
+    ).override({"keep_parameters": True})
     assert jb.plan(experiment).groups[0].waves == 1
     monkeypatch.setattr(devices, "free_host_memory", lambda: 10**9)
     plan = jb.plan(experiment)

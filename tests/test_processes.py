@@ -161,7 +161,7 @@ def test_a_killed_sweep_resumes_to_the_uninterrupted_result(write, spawn, comman
     write("e.toml", text)
     outputs = ""
     for name, count, number in deaths:
-        process = spawn("-c", DYING, name, count, int(number), **ONE_DEVICE)
+        process = spawn("-c", DYING, name, count, int(number))
         outputs += process.communicate()[0]
         assert process.returncode == (-number if number == signal.SIGKILL else 128 + number), (
             outputs
@@ -226,7 +226,7 @@ def test_a_study_resumes_after_a_kill_reuses_its_cases_and_calls_back(write, spa
     small = {"steps": 60, "records": 6, "seeds": 2, "task.widths": [8], "agents": rules}
     study = jb.Experiment.load("tqc_toy").override(small | {"checkpoint_seconds": 0})
     write("e.toml", study.override({"name": "e"}).to_toml())
-    assert spawn("-c", DYING, "fsync", 9, int(signal.SIGKILL), **ONE_DEVICE).wait() == -9
+    assert spawn("-c", DYING, "fsync", 9, int(signal.SIGKILL)).wait() == -9
 
     records = []
     with caplog.at_level("INFO", "jaxrl_bias"):

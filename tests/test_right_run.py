@@ -166,11 +166,12 @@ def test_the_run_says_what_has_changed(write, monkeypatch, caplog, change):
     trained = []
     if change == "back end":
         monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    with jax.default_matmul_precision("bfloat16" if change == "precision" else None):
-        changes = {"env.std": 2} if change == "setting" else {}
-        jb.run(experiment, set=changes, report=False, progress=trained.append)
+    if change == "precision":
+        monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    changes = {"env.std": 2} if change == "setting" else {}
+    jb.run(experiment, set=changes, report=False, progress=trained.append)
     said = {
-        "precision": "jax_default_matmul_precision was None and is bfloat16",
+        "precision": "NVIDIA_TF32_OVERRIDE was unset and is 0",
         "back end": "back end was cpu and is gpu",
         "setting": "std was 1.0 and is 2.0",
     }

@@ -1,6 +1,7 @@
 """What SAC and TD3 share, with any rule for their critics."""
 
 import functools
+import math
 from typing import Any, ClassVar, NamedTuple, Self
 
 import flax.linen as nn
@@ -10,7 +11,7 @@ import optax
 from jax import Array
 
 from jaxrl_bias import losses
-from jaxrl_bias.agents.base import Decision, Diagnostics
+from jaxrl_bias.agents.base import Decision, Diagnostics, Update, UpdateSchedule
 from jaxrl_bias.agents.deep import (
     Code,
     Optimizer,
@@ -21,7 +22,7 @@ from jaxrl_bias.agents.deep import (
     require_continuous,
 )
 from jaxrl_bias.agents.replay import Batch, Rows
-from jaxrl_bias.core.control import when
+from jaxrl_bias.core.control import repeat, select
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.randomness import branch
 from jaxrl_bias.core.settings import AUTO, Count, Fraction, Positive, Scalar
@@ -115,31 +116,48 @@ class ActorCritic(ReplayAgent):
     ) -> Array:
         return self._values(state.critics.parameters, observation[None], action[None])[0]
 
-    def updates(self, step: Array) -> Array:
-        return jnp.where(step >= self.first_update(), self.updates_per_step, 0)
+    def update_schedule(self) -> UpdateSchedule:
+        calls = self.updates_per_step // self._updates_per_call()
+        return UpdateSchedule(first=max(self.warmup_steps, 2), calls=calls)
 
     def learn(
-        self, state: ActorCriticState, env: Environment, step: Array, index: Array, key: Array
+        self, state: ActorCriticState, env: Environment, update: Update
     ) -> tuple[ActorCriticState, Diagnostics]:
-        sample_key, critic_key, actor_key = branch(key, 3)
-        replay = self.replay(env)
-        steps = replay.draw(step, self.batch_size, sample_key)
-        batch = replay.batch(state.rows, steps, env.discount)
-        state, of_critics = self._learn_critics(state, env, batch, critic_key)
+        """Some updates of the critics, and then one of the actor if it is due."""
+        critic_key, actor_key = branch(update.key, 2)
+        replay, rows, count = self.replay(env), state.rows, self._updates_per_call()
 
-        def learn_actor(carry: Any) -> Any:
-            return self._learn_actor(carry[0], env, batch.observation, actor_key)
+        def learn_critics(state: ActorCriticState, key: Array) -> tuple[ActorCriticState, Any]:
+            sample_key, key = branch(key, 2)
+            steps = replay.draw(update.step, self.batch_size, sample_key)
+            batch = replay.batch(rows, steps, env.discount)
+            state, diagnostics = self._learn_critics(state, env, batch, key, update.active)
+            return state, (batch.observation, diagnostics)
 
+        keys = jax.random.split(critic_key, count)
+        state, (observations, of_critics) = jax.lax.scan(learn_critics, state, keys)
         skipped = dict.fromkeys(self.actor_diagnostics, jnp.float32(jnp.nan))
-        if self.actor_period == 1:
-            state, of_actor = learn_actor((state, skipped))
+
+        def learn_actor(_: Any, active: Scalar, carry: Any) -> Any:
+            state, seen = self._learn_actor(carry[0], env, observations[-1], actor_key, active)
+            return state, select(active, seen, skipped)
+
+        if self.actor_period == count:
+            state, of_actor = learn_actor(0, update.active, (state, skipped))
         else:
-            done = step % self.actor_period * self.updates_per_step + index + 1
-            state, of_actor = when(done % self.actor_period == 0, learn_actor, (state, skipped))
-        return state, of_critics | of_actor
+            done = update.step % self.actor_period * self.updates_per_step
+            is_due = (done + count * (update.number + 1)) % self.actor_period == 0
+            state, of_actor = repeat(
+                jnp.int32(is_due & update.active), learn_actor, (state, skipped), 1
+            )
+        return state, {name: jnp.nanmean(x, 0) for name, x in of_critics.items()} | of_actor
+
+    def _updates_per_call(self) -> int:
+        """Of the critics: as many as can never have an update of the actor between them."""
+        return math.gcd(self.updates_per_step, self.actor_period)
 
     def _learn_critics(
-        self, state: ActorCriticState, env: Environment, batch: Batch, key: Array
+        self, state: ActorCriticState, env: Environment, batch: Batch, key: Array, active: Scalar
     ) -> tuple[ActorCriticState, Diagnostics]:
         action_key, rule_key = branch(key, 2)
         actor = state.actor.parameters if state.target_actor is None else state.target_actor
@@ -156,7 +174,7 @@ class ActorCritic(ReplayAgent):
 
         critics = state.critics.parameters
         (total, predicted), gradients = jax.value_and_grad(loss, has_aux=True)(critics)
-        state = state._replace(critics=self.apply_gradients(state.critics, gradients))
+        state = state._replace(critics=self.apply_gradients(state.critics, gradients, active))
         return state, {"critic_loss": total} | self.ensemble_diagnostics(predicted, following)
 
     def _actor(self, env: Environment) -> nn.Module:
@@ -172,8 +190,10 @@ class ActorCritic(ReplayAgent):
         apply = jax.vmap(self._critic().apply, (0, None, None), out_axes=1)
         return jnp.float32(apply(critics, observations, actions))
 
-    def _follow(self, trained: Trained, target: Any) -> Any:
-        return optax.incremental_update(trained.parameters, target, self.polyak)
+    def _follow(self, trained: Trained, target: Any, active: Scalar) -> Any:
+        return select(
+            active, optax.incremental_update(trained.parameters, target, self.polyak), target
+        )
 
     # What the two differ in.
 
@@ -195,7 +215,12 @@ class ActorCritic(ReplayAgent):
         return self.policy({"actor": actor}, env, observation, False, key)
 
     def _learn_actor(
-        self, state: ActorCriticState, env: Environment, observations: Array, key: Array
+        self,
+        state: ActorCriticState,
+        env: Environment,
+        observations: Array,
+        key: Array,
+        active: Scalar,
     ) -> tuple[ActorCriticState, Diagnostics]:
         raise NotImplementedError
 

@@ -22,7 +22,7 @@ class Transition(NamedTuple):
     terminated: Array  # nothing is bootstrapped past this step
     over: Array  # the next step belongs to a new episode
     age: Array  # steps taken in this episode before this one
-    active: Array | bool  # false while a run waits for the others at a record
+    active: Scalar  # false for a step that only fills up a loop, and must change nothing
 
 
 class Decision(NamedTuple):
@@ -31,16 +31,37 @@ class Decision(NamedTuple):
     memo: Any = ()  # handed back to `observe`
 
 
+class Update(NamedTuple):
+    """One call of `learn`."""
+
+    step: Array
+    number: Array  # among this step's calls
+    key: Array
+    active: Scalar  # as a transition's
+
+    @classmethod
+    def blank(cls) -> "Update":
+        """For finding the shapes of what `learn` computes."""
+        return cls(jnp.int32(0), jnp.int32(0), jax.random.key(0), jnp.bool(True))
+
+
+class UpdateSchedule(NamedTuple):
+    """When an agent learns. It is static, and becomes the structure of the training loop."""
+
+    first: int = 0  # the earliest step
+    period: int = 1  # the agent learns at the steps that this divides
+    calls: int = 1  # of `learn`, at each such step
+    target_period: int | None = None  # steps between calls of `copy_target`
+
+
 class Agent(Settings):
     """Pure functions over an agent's state. `step` counts environment steps from zero."""
 
     rule: Rule = QL()
 
-    # An agent learns either in `observe`, which must then honour `Transition.active`, or in
-    # calls of `learn`, on a schedule that all its runs share.
+    # An agent learns either in `observe`, or in calls of `learn` on its `update_schedule`.
     learns_in_updates = False
     values_actions = True  # False if `value` is V(s), and ignores the action
-    cpu_runs = (128, 1024)  # the fewest and the most that a CPU core should train at once
 
     def resolve(self, env: Environment) -> Self:
         """This agent with every default filled in. Raises `UserError` if it cannot run in `env`."""
@@ -101,22 +122,28 @@ class Agent(Settings):
         """A new state without the rows that so many steps cannot fill. It learns just the same."""
         return state
 
+    def cpu_runs(self) -> tuple[int, int]:
+        """The fewest and the most runs that a CPU core should train at once."""
+        return 1, 32
+
     def update_bytes(self, state: Any, env: Environment) -> int:
         """About what learning takes beside the state, from the state's shapes."""
         return bytes_of(state)
 
-    def first_update(self) -> int:
-        """The step at which `learn` is first called."""
-        return 0
+    def update_schedule(self) -> UpdateSchedule:
+        return UpdateSchedule()
 
-    def updates(self, step: Array) -> Array:
-        """How many times `learn` is called at this step."""
+    def learn(self, state: Any, env: Environment, update: Update) -> tuple[Any, Diagnostics]:
+        """A diagnostic is NaN where it does not apply."""
         raise NotImplementedError
 
-    def learn(
-        self, state: Any, env: Environment, step: Array, index: Array, key: Array
-    ) -> tuple[Any, Diagnostics]:
-        """This step's update number `index`. A diagnostic is NaN where it does not apply."""
+    @jax.jit
+    def traced_learn(self, state: Any, env: Environment, update: Update) -> tuple[Any, Diagnostics]:
+        """`learn`, traced once for all who ask for its shapes."""
+        return self.learn(state, env, update)
+
+    def copy_target(self, state: Any, is_due: Array) -> Any:
+        """If `is_due`, with the target networks set to the online ones."""
         raise NotImplementedError
 
     def interrupt(self, state: Any, env: Environment, step: Array) -> Any:

@@ -10,11 +10,12 @@ import optax
 from jax import Array
 from msgspec import Meta
 
-from jaxrl_bias.agents.base import Agent, Diagnostics, Transition
-from jaxrl_bias.agents.networks import MLP, Activation
+from jaxrl_bias.agents.base import Agent, Diagnostics, Transition, Update
+from jaxrl_bias.agents.networks import MLP, Activation, Precision
 from jaxrl_bias.agents.replay import Replay
+from jaxrl_bias.core.control import select
 from jaxrl_bias.core.errors import require
-from jaxrl_bias.core.settings import AUTO, Count, NonNegative, Positive, Whole
+from jaxrl_bias.core.settings import AUTO, Count, NonNegative, Positive, Scalar, Whole
 from jaxrl_bias.core.tracing import bytes_of, equations
 from jaxrl_bias.envs.base import Environment
 
@@ -42,14 +43,13 @@ class NetworkAgent(Agent):
     max_gradient_norm: NonNegative | None = None  # 0 does not clip
     activation: Activation | Code = "relu"
     layer_norm: bool = False
-    precision: Literal["float32", "bfloat16"] = "float32"  # of hidden layers' matmuls
+    precision: Precision = "tensorfloat32"  # of hidden layers' matmuls
 
     learns_in_updates = True
-    cpu_runs = (1, 32)
 
     def update_bytes(self, state: Any, env: Environment) -> int:
         """Twice the arrays of one update that XLA has to write to memory."""
-        traced = jax.make_jaxpr(self.learn)(state, env, 0, 0, jax.random.key(0))
+        traced = Agent.traced_learn.trace(self, state, env, Update.blank()).jaxpr
         written = (e.outvars for e in equations(traced.jaxpr) if e.primitive.name in _NEVER_FUSED)
         return 2 * bytes_of([variable.aval for outputs in written for variable in outputs])
 
@@ -63,14 +63,15 @@ class NetworkAgent(Agent):
     def with_optimizer(self, parameters: Any) -> Trained:
         return Trained(parameters, self._optimizer().init(parameters))
 
-    def apply_gradients(self, trained: Trained, gradients: Any, scale: Any = 1.0) -> Trained:
+    def apply_gradients(
+        self, trained: Trained, gradients: Any, active: Scalar = True, scale: Scalar = 1.0
+    ) -> Trained:
         if self.max_gradient_norm is not None:
             limit = jnp.where(self.max_gradient_norm > 0, self.max_gradient_norm, jnp.inf)
             gradients, _ = optax.clip_by_global_norm(limit).update(gradients, optax.EmptyState())
         updates, state = self._optimizer().update(gradients, trained.optimizer, trained.parameters)
-        return Trained(
-            optax.apply_updates(trained.parameters, optax.tree.scale(scale, updates)), state
-        )
+        parameters = optax.apply_updates(trained.parameters, optax.tree.scale(scale, updates))
+        return select(active, Trained(parameters, state), trained)
 
     def _optimizer(self) -> optax.GradientTransformation:
         chosen, rate, epsilon = self.optimizer, self.learning_rate, self.optimizer_epsilon
@@ -93,9 +94,6 @@ class ReplayAgent(NetworkAgent):
 
     def replay(self, env: Environment) -> Replay:
         return Replay(env.spaces, self.replay_capacity, env.time_limit)
-
-    def first_update(self) -> int:
-        return max(self.warmup_steps, 2)
 
     def observe(
         self,

@@ -10,7 +10,7 @@ from jax import Array
 from msgspec import Meta
 
 from jaxrl_bias import losses
-from jaxrl_bias.agents.base import Decision, Diagnostics, Transition
+from jaxrl_bias.agents.base import Decision, Diagnostics, Transition, Update, UpdateSchedule
 from jaxrl_bias.agents.deep import Code, Optimizer, ReplayAgent, Trained, Widths, build
 from jaxrl_bias.agents.networks import Convolutions
 from jaxrl_bias.agents.priorities import Priorities
@@ -175,19 +175,21 @@ class DQN(ReplayAgent):
         entering, leaving = step - self.n_step, step + replay.depth - 1
         fresh = jnp.where(entering >= 0, state.priorities.largest, 0)
         rows = jnp.stack([entering, leaving]) % replay.capacity
-        return state._replace(priorities=state.priorities.set(rows, jnp.stack([fresh, 0])))
+        priorities = state.priorities.set(rows, jnp.stack([fresh, 0]), transition.active)
+        return state._replace(priorities=priorities)
 
-    def first_update(self) -> int:
-        return max(self.warmup_steps, self.n_step + 1)
+    def update_schedule(self) -> UpdateSchedule:
+        first = max(self.warmup_steps, self.n_step + 1)
+        return UpdateSchedule(first, self.update_period, target_period=self.target_period)
 
-    def updates(self, step: Array) -> Array:
-        return jnp.int32((step >= self.first_update()) & (step % self.update_period == 0))
+    def copy_target(self, state: DQNState, is_due: Array) -> DQNState:
+        return state._replace(target=select(is_due, self.parameters(state), state.target))
 
     def learn(
-        self, state: DQNState, env: Environment, step: Array, index: Array, key: Array
+        self, state: DQNState, env: Environment, update: Update
     ) -> tuple[DQNState, Diagnostics]:
-        sample_key, target_key, noise_key, member_key = randomness.branch(key, 4)
-        steps, batch = self._sample(state, env, step, sample_key)
+        sample_key, target_key, noise_key, member_key = randomness.branch(update.key, 4)
+        steps, batch = self._sample(state, env, update.step, sample_key)
         targets, following, of_targets = self._targets(state, env, batch, target_key)
         learns = self._learning_members(member_key)
 
@@ -201,15 +203,15 @@ class DQN(ReplayAgent):
 
         parameters = self.parameters(state)
         (total, (taken, errors)), gradients = jax.value_and_grad(loss, has_aux=True)(parameters)
-        online = self.apply_gradients(state.online, gradients)
+        online = self.apply_gradients(state.online, gradients, update.active)
         if self.learners == "one":
             online = _only(learns, online, state.online)
-        is_copied = step % self.target_period < self.update_period
         priorities = state.priorities and state.priorities.set(
-            steps % self.replay_capacity, jnp.maximum(errors, 1e-6) ** self.priority_exponent
+            steps % self.replay_capacity,
+            jnp.maximum(errors, 1e-6) ** self.priority_exponent,
+            update.active,
         )
-        target = select(is_copied, online.parameters, state.target)
-        state = DQNState(online, target, state.rows, priorities)
+        state = state._replace(online=online, priorities=priorities)
         of_ensemble = self.ensemble_diagnostics(self._atoms(taken), following)
         return state, {"loss": total} | of_targets | of_ensemble
 

@@ -1,5 +1,6 @@
 """The layers that deep agents are made of."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -9,21 +10,29 @@ import jax.numpy as jnp
 from jax import Array
 
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu"]
+Precision = Literal["tensorfloat32", "float32", "bfloat16"]
+
+# The type of a matmul's operands, and how much of them an accelerator uses.
+_ARITHMETIC = {
+    "tensorfloat32": (jnp.float32, jax.lax.Precision.HIGH),
+    "float32": (jnp.float32, jax.lax.Precision.HIGHEST),
+    "bfloat16": (jnp.bfloat16, jax.lax.Precision.DEFAULT),
+}
 
 
 class Dense(nn.Module):
-    """A linear layer with float32 weights, uniform in ±1/√fan_in, that multiplies in `dtype`.
+    """A linear layer with float32 weights, uniform in ±1/√fan_in, that multiplies at `precision`.
 
     With a `noise` scale it is a noisy layer, whose factorised noise is on when a "noise" key is.
     """
 
     features: int
-    dtype: Any = jnp.float32
+    precision: Precision = "float32"
     noise: Any = None
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        fan_in = x.shape[-1]
+        fan_in, (dtype, precision) = x.shape[-1], _ARITHMETIC[self.precision]
         bound = fan_in**-0.5
 
         def uniform(key: Array, shape: tuple[int, ...]) -> Array:
@@ -32,9 +41,7 @@ class Dense(nn.Module):
         def affine(name: str, x: Array, init: Callable[..., Array]) -> Array:
             kernel = self.param(f"{name}kernel", init, (fan_in, self.features))
             bias = self.param(f"{name}bias", init, (self.features,))
-            return _matmul(x.astype(self.dtype), kernel.astype(self.dtype)) + bias.astype(
-                self.dtype
-            )
+            return _matmul(x.astype(dtype), kernel.astype(dtype), precision) + bias.astype(dtype)
 
         y = affine("", x, uniform)
         if self.noise is None or not (self.has_rng("noise") or self.is_initializing()):
@@ -44,25 +51,25 @@ class Dense(nn.Module):
         scale = affine(
             "noise_", x * into, lambda _, shape: jnp.full(shape, self.noise * bound, jnp.float32)
         )
-        return y + scale * out.astype(self.dtype)
+        return y + scale * out.astype(dtype)
 
 
 class MLP(nn.Module):
-    """Hidden layers, then a float32 linear layer if there are `outputs`."""
+    """Hidden layers at `precision`, then a linear one in full float32 if there are `outputs`."""
 
     widths: Sequence[int]
     outputs: int | None = None
     activation: Callable[[Array], Array] = nn.relu
     layer_norm: bool = False
-    dtype: Any = jnp.float32
+    precision: Precision = "float32"
     noise: Any = None
 
     @nn.compact
     def __call__(self, *inputs: Array) -> Array:
         x = jnp.concatenate(inputs, -1)
         for width in self.widths:
-            x = Dense(width, self.dtype, self.noise)(x)
-            x = self.activation(nn.LayerNorm(dtype=self.dtype)(x) if self.layer_norm else x)
+            x = Dense(width, self.precision, self.noise)(x)
+            x = self.activation(nn.LayerNorm(dtype=x.dtype)(x) if self.layer_norm else x)
         return x if self.outputs is None else Dense(self.outputs, noise=self.noise)(x)
 
 
@@ -74,12 +81,12 @@ class Convolutions(nn.Module):
 
     layers: Sequence[tuple[int, int, int]]
     activation: Callable[[Array], Array] = nn.relu
-    dtype: Any = jnp.float32
+    precision: Precision = "float32"
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for features, kernel, stride in self.layers:
-            x = self.activation(Dense(features, self.dtype)(patches(x, kernel, stride)))
+            x = self.activation(Dense(features, self.precision)(patches(x, kernel, stride)))
         return x.reshape(len(x), -1)
 
 
@@ -98,17 +105,26 @@ def patches(images: Array, kernel: int, stride: int) -> Array:
     return jnp.concatenate(shifted, -1)
 
 
-@jax.custom_vjp
-def _matmul(x: Array, kernel: Array) -> Array:
-    return x @ kernel
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _matmul(x: Array, kernel: Array, precision: jax.lax.Precision) -> Array:
+    return jnp.matmul(x, kernel, precision=precision)
 
 
-def _matmul_backward(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+def _matmul_forward(x: Array, kernel: Array, precision: jax.lax.Precision) -> tuple[Array, Any]:
+    return jnp.matmul(x, kernel, precision=precision), (x, kernel)
+
+
+def _matmul_backward(
+    precision: jax.lax.Precision, inputs: tuple[Array, Array], gradient: Array
+) -> tuple[Array, Array]:
     # JAX's own rule computes the kernel's gradient transposed. The optimiser would then read it
     # out of memory order, which takes longer than the matmuls do.
     x, kernel = inputs
     batch = tuple(range(x.ndim - 1))
-    return gradient @ kernel.T, jnp.tensordot(x, gradient, (batch, batch))
+    return (
+        jnp.matmul(gradient, kernel.T, precision=precision),
+        jnp.tensordot(x, gradient, (batch, batch), precision=precision),
+    )
 
 
-_matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)
+_matmul.defvjp(_matmul_forward, _matmul_backward)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_bias.core.control import select
 from jaxrl_bias.core.integers import ceil_div
 from jaxrl_bias.core.settings import Scalar
 
@@ -28,7 +29,8 @@ class Priorities(NamedTuple):
         nodes = (rows // _BRANCHES ** (height + 1) + 1 for height in range(len(self.levels)))
         return self._replace(levels=tuple(x[:n] for x, n in zip(self.levels, nodes, strict=True)))
 
-    def set(self, rows: Array, priorities: Array) -> "Priorities":
+    def set(self, rows: Array, priorities: Array, active: Scalar = True) -> "Priorities":
+        priorities = select(active, priorities, self.levels[0][*jnp.divmod(rows, _BRANCHES)])
         levels, sums = [], priorities
         for level in self.levels:
             rows, branch = jnp.divmod(rows, _BRANCHES)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_bias.agents.base import Transition
+from jaxrl_bias.core.control import set_row
 from jaxrl_bias.core.settings import Scalar
 from jaxrl_bias.envs.base import Spaces
 
@@ -73,23 +74,21 @@ class Replay:
         ending = jnp.select(
             [transition.terminated, transition.over], [TERMINATED, TRUNCATED], GOES_ON
         )
-        row, slot = step % self.capacity, self._slot(rows, step)
-        last = jnp.where(
-            ending == TRUNCATED, self._encode(transition.next_observation), rows.last_frames[slot]
-        )
+        row, slot, active = step % self.capacity, self._slot(rows, step), transition.active
+        frame, last = map(self._encode, (transition.observation, transition.next_observation))
         return Rows(
-            frames=_put(rows.frames, row, self._encode(transition.observation)),
-            actions=_put(rows.actions, row, transition.action),
-            rewards=_put(rows.rewards, row, transition.reward),
-            endings=_put(rows.endings, row, ending),
-            ages=_put(rows.ages, row, jnp.minimum(transition.age, self.depth)),
-            last_frames=_put(rows.last_frames, slot, last),
+            frames=set_row(rows.frames, row, frame, active),
+            actions=set_row(rows.actions, row, transition.action, active),
+            rewards=set_row(rows.rewards, row, transition.reward, active),
+            endings=set_row(rows.endings, row, ending, active),
+            ages=set_row(rows.ages, row, jnp.minimum(transition.age, self.depth), active),
+            last_frames=set_row(rows.last_frames, slot, last, (ending == TRUNCATED) & active),
         )
 
     def interrupt(self, rows: Rows, written: Array) -> Rows:
         row = (written - 1) % self.capacity
-        ending = jnp.where(rows.endings[row] == GOES_ON, INTERRUPTED, rows.endings[row])
-        return rows._replace(endings=_put(rows.endings, row, ending))
+        goes_on = rows.endings[row] == GOES_ON
+        return rows._replace(endings=set_row(rows.endings, row, INTERRUPTED, goes_on))
 
     def span(self, written: Array) -> tuple[Array, Array]:
         """The first step that can be sampled and the one after the last, once `written` are in."""
@@ -150,7 +149,3 @@ class Replay:
             case "grid":
                 return jnp.unpackbits(stack[0], count=math.prod(shape)).reshape(shape).astype(bool)
         return stack[0]
-
-
-def _put(array: Array, index: Array, value: Scalar) -> Array:
-    return jax.lax.dynamic_update_index_in_dim(array, jnp.asarray(value, array.dtype), index, 0)

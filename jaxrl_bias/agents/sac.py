@@ -55,15 +55,19 @@ class SAC(ActorCritic):
         return action, -jnp.exp(actor["log_temperature"]) * log_density
 
     def _learn_critics(
-        self, state: ActorCriticState, env: Environment, batch: Batch, key: Array
+        self, state: ActorCriticState, env: Environment, batch: Batch, key: Array, active: Scalar
     ) -> tuple[ActorCriticState, Diagnostics]:
-        state, diagnostics = super()._learn_critics(state, env, batch, key)
-        return state._replace(
-            target_critics=self._follow(state.critics, state.target_critics)
-        ), diagnostics
+        state, diagnostics = super()._learn_critics(state, env, batch, key, active)
+        targets = self._follow(state.critics, state.target_critics, active)
+        return state._replace(target_critics=targets), diagnostics
 
     def _learn_actor(
-        self, state: ActorCriticState, env: Environment, observations: Array, key: Array
+        self,
+        state: ActorCriticState,
+        env: Environment,
+        observations: Array,
+        key: Array,
+        active: Scalar,
     ) -> tuple[ActorCriticState, Diagnostics]:
         temperature = jnp.exp(state.actor.parameters["log_temperature"])
 
@@ -82,7 +86,8 @@ class SAC(ActorCritic):
             }
 
         gradients, diagnostics = jax.grad(loss, has_aux=True)(state.actor.parameters)
-        return state._replace(actor=self.apply_gradients(state.actor, gradients)), diagnostics
+        actor = self.apply_gradients(state.actor, gradients, active)
+        return state._replace(actor=actor), diagnostics
 
 
 def squashed_gaussian(mean: Array, log_std: Array, normal: Array) -> tuple[Array, Array]:

@@ -8,10 +8,13 @@ from jax import Array
 
 from jaxrl_bias.agents.base import Agent, Decision, Transition
 from jaxrl_bias.core import randomness, ranking
-from jaxrl_bias.core.control import batch_max, compensated_add, only_if, select, sum_over
+from jaxrl_bias.core.control import batch_max, compensated_add, only_if, select
 from jaxrl_bias.core.errors import require
+from jaxrl_bias.core.ranking import sum_over_pairs
 from jaxrl_bias.core.settings import Fraction, NonNegative, Scalar
 from jaxrl_bias.envs.base import Environment
+
+_CACHED_ATOMS = 4_096  # of all runs' targets, that are blended within a core's first cache
 
 
 class TabularState(NamedTuple):
@@ -79,6 +82,11 @@ class Tabular(Agent):
     def table(self, state: TabularState, env: Environment) -> Array:
         return state.values.swapaxes(1, 2)
 
+    def cpu_runs(self) -> tuple[int, int]:
+        if self.rule.atoms == 1:
+            return 128, 1_024
+        return 16, max(16, _CACHED_ATOMS // (self.rule.members * self.rule.atoms))
+
     def is_finite(self, state: TabularState) -> Array:
         return jnp.isfinite(state.acting).all()
 
@@ -130,7 +138,8 @@ class Tabular(Agent):
             # The target r + γz is taken relative to the value, so that it is not rounded to the
             # precision of a large one. Its rounding would be a bias, and grow by 1 / (1 − γ).
             target = (following - own[0]) + (transition.reward - env.discount_gap() * following)
-            change = blend(own - own[0], target, self.rule.masses(len(target)), rate)
+            masses = self.rule.masses(len(target))
+            change = blend(own - own[0], target, masses, rate, self.rule.has_sorted_target())
             return *select(
                 transition.active, compensated_add(own, lost, change), (own, lost)
             ), count
@@ -141,6 +150,8 @@ class Tabular(Agent):
         else:
             k = randomness.integer(member_key, self.rule.members)
             cell, (atoms, lost, count) = (*pair, k), learnt(k)
+        # Else each of the three writes would read all three tables, and XLA would copy them.
+        atoms, lost, count = jax.lax.optimization_barrier((atoms, lost, count))
         values = state.values.at[cell].set(atoms)
         # Counts are set from what was read, not added to: XLA copies a table unless each write
         # depends on the reads before it.
@@ -196,16 +207,15 @@ class Sarsa(Tabular):
             state, env, following, 1 + (following == transition.observation), plan_key
         )
         state = self._update(state, env, transition, jnp.arange(env.spaces.actions) == action, key)
-        # A run that waits for the others is between episodes, so it has no next action.
-        planned = jnp.where(transition.over | jnp.logical_not(transition.active), -1, action)
-        return state._replace(planned=planned)
+        planned = jnp.where(transition.over, -1, action)
+        return state._replace(planned=select(transition.active, planned, state.planned))
 
 
-def blend(own: Array, target: Array, masses: Array, rate: Scalar) -> Array:
+def blend(own: Array, target: Array, masses: Array, rate: Scalar, is_sorted: bool = False) -> Array:
     """The change that moves a member's sorted atoms toward the target's, as a scalar would move.
 
     The two are mixed with weights 1 − rate and rate, and the mixture is cut into bins of equal
-    mass. The bins' means are the new atoms.
+    mass. The bins' means are the new atoms. It is faster if the target `is_sorted` too.
     """
     bins = len(own)
     if bins == 1:
@@ -215,18 +225,41 @@ def blend(own: Array, target: Array, masses: Array, rate: Scalar) -> Array:
     atoms, index = jnp.concatenate([own, target]), jnp.arange(bins)
     units = jnp.concatenate([jnp.ones(bins), jnp.zeros_like(target)])
     rates = jnp.concatenate([-jnp.ones(bins), bins * masses])
-    units_before = jnp.concatenate([index, (own <= target[:, None]).sum(1)])
+    among_targets = (
+        jnp.cumsum(masses) - masses if is_sorted else ranking.mass_before(target, masses)
+    )
+    below_own = sum_over_pairs(
+        lambda z, mass, x: jnp.where(z < x, mass, 0), (target, masses), [own]
+    )
+    own_before = sum_over_pairs(lambda x, z: jnp.int32(x <= z), [own], [target])
+    units_before = jnp.concatenate([index, own_before])
+    rates_before = bins * jnp.concatenate([below_own, among_targets]) - units_before
 
     def pull(
-        atom: Array, units: Array, rates: Array, units_before: Array, rates_before: Array
+        atom: Array,
+        mass: Array,
+        units_before: Array,
+        start: Array,
+        units: Array,
+        end: Array,
+        index: Array,
+        own: Array,
     ) -> Array:
-        """What one atom adds to each bin: its distance, times the mass that it has there."""
-        offset, mass = units_before - index, units + rate * rates
-        past_start = (offset + units) + rate * (rates_before + rates)
-        before_end = (1 - offset) - rate * rates_before
-        return jnp.clip(jnp.minimum(past_start, before_end), 0, jnp.minimum(mass, 1)) * (atom - own)
+        """What one atom adds to a bin: its distance, times the mass that it has there."""
+        offset = units_before - index
+        past_start, before_end = (offset + units) + end, (1 - offset) - start
+        return jnp.clip(jnp.minimum(past_start, before_end), 0, mass) * (atom - own)
 
-    return sum_over(pull, atoms, units, rates, units_before, ranking.mass_before(atoms, rates))
+    mass = jnp.minimum(units + rate * rates, 1)
+    rows = (
+        atoms,
+        mass,
+        jnp.float32(units_before),
+        rate * rates_before,
+        units,
+        rate * (rates_before + rates),
+    )
+    return sum_over_pairs(pull, rows, (jnp.float32(index), own))
 
 
 def _decayed(rate: Scalar, count: Array, power: Scalar) -> Array:

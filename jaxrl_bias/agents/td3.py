@@ -49,7 +49,12 @@ class TD3(ActorCritic):
         )
 
     def _learn_actor(
-        self, state: ActorCriticState, env: Environment, observations: Array, key: Array
+        self,
+        state: ActorCriticState,
+        env: Environment,
+        observations: Array,
+        key: Array,
+        active: Scalar,
     ) -> tuple[ActorCriticState, Diagnostics]:
         first = jax.tree.map(lambda leaf: leaf[:1], state.critics.parameters)
 
@@ -57,9 +62,9 @@ class TD3(ActorCritic):
             return -self._values(first, observations, self._choice(actor, env, observations)).mean()
 
         total, gradients = jax.value_and_grad(loss)(state.actor.parameters)
-        actor = self.apply_gradients(state.actor, gradients)
+        actor = self.apply_gradients(state.actor, gradients, active)
         return state._replace(
             actor=actor,
-            target_actor=self._follow(actor, state.target_actor),
-            target_critics=self._follow(state.critics, state.target_critics),
+            target_actor=self._follow(actor, state.target_actor, active),
+            target_critics=self._follow(state.critics, state.target_critics, active),
         ), {"actor_loss": total}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.stats import norm
 
-from jaxrl_bias.agents.base import Decision, Diagnostics, Transition
+from jaxrl_bias.agents.base import Decision, Diagnostics, Transition, Update, UpdateSchedule
 from jaxrl_bias.agents.deep import (
     Code,
     NetworkAgent,
@@ -17,7 +17,7 @@ from jaxrl_bias.agents.deep import (
     require_continuous,
 )
 from jaxrl_bias.agents.networks import Activation
-from jaxrl_bias.core.control import accumulate_back
+from jaxrl_bias.core.control import accumulate_back, select, set_row
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.settings import AUTO, Count, Fraction, NonNegative, Positive, Scalar
 from jaxrl_bias.envs.base import Environment
@@ -154,27 +154,23 @@ class TrulyPPO(NetworkAgent):
         next_seen = _normalised(state.observations, transition.next_observation)
         row = Step(memo, transition.reward, next_seen, transition.terminated, transition.over)
         running = env.discount * state.running_return + transition.reward
-        return state._replace(
+        counted = state._replace(
             observations=state.observations.add(transition.observation, step + 1),
             returns=state.returns.add(running, step + 1),
             running_return=jnp.where(transition.over, 0, running),
-            rollout=jax.tree.map(
-                lambda rows, x: rows.at[step % self.rollout_steps].set(x), state.rollout, row
-            ),
         )
+        rollout = set_row(state.rollout, step % self.rollout_steps, row, transition.active)
+        return select(transition.active, counted, state)._replace(rollout=rollout)
 
     def interrupt(self, state: PPOState, env: Environment, step: Array) -> PPOState:
         cut = state.rollout.cut.at[(step - 1) % self.rollout_steps].set(True)
         return state._replace(rollout=state.rollout._replace(cut=cut), running_return=jnp.zeros(()))
 
-    def first_update(self) -> int:
-        return self.rollout_steps
-
-    def updates(self, step: Array) -> Array:
-        return jnp.int32((step > 0) & (step % self.rollout_steps == 0))
+    def update_schedule(self) -> UpdateSchedule:
+        return UpdateSchedule(first=self.rollout_steps, period=self.rollout_steps)
 
     def learn(
-        self, state: PPOState, env: Environment, step: Array, index: Array, key: Array
+        self, state: PPOState, env: Environment, update: Update
     ) -> tuple[PPOState, Diagnostics]:
         rollout, networks = state.rollout, state.trained.parameters
         values = self._value(networks, rollout.choice.seen)
@@ -184,18 +180,18 @@ class TrulyPPO(NetworkAgent):
             errors, jnp.where(rollout.cut, 0, env.discount * self.gae_lambda)
         )
         data = rollout.choice, advantages, advantages + values
-        rate = jnp.maximum(1 - (step - self.rollout_steps) / self.anneal_steps, 0)
+        rate = jnp.maximum(1 - (update.step - self.rollout_steps) / self.anneal_steps, 0)
 
-        def update(trained: Trained, rows: Array) -> tuple[Trained, Diagnostics]:
+        def on_minibatch(trained: Trained, rows: Array) -> tuple[Trained, Diagnostics]:
             minibatch = jax.tree.map(lambda x: x[rows], data)
             gradients, seen = jax.grad(self._loss, has_aux=True)(trained.parameters, *minibatch)
-            return self.apply_gradients(trained, gradients, rate), seen
+            return self.apply_gradients(trained, gradients, update.active, rate), seen
 
         orders = jax.vmap(lambda key: jax.random.permutation(key, self.rollout_steps))(
-            jax.random.split(key, self.epochs)
+            jax.random.split(update.key, self.epochs)
         )
         trained, seen = jax.lax.scan(
-            update, state.trained, orders.reshape(self.epochs * self.minibatches, -1)
+            on_minibatch, state.trained, orders.reshape(self.epochs * self.minibatches, -1)
         )
         return state._replace(trained=trained), jax.tree.map(jnp.mean, seen)
 

@@ -13,6 +13,13 @@ import platformdirs
 from jaxrl_bias.core.cores import usable_cores
 from jaxrl_bias.core.errors import UserError
 
+# A loop that reads less than this many bytes a turn becomes one kernel, which makes a single run
+# five times as fast. No option of one program can set it, and XLA ignores a key that it has lost.
+_EXTRA_OPTIONS, _ONE_KERNEL = (
+    "--xla_backend_extra_options",
+    "xla_cpu_small_while_loop_byte_threshold=65536",
+)
+
 
 def start_process() -> None:
     gc.set_threshold(100_000)  # importing and tracing make many objects, and little garbage
@@ -32,8 +39,11 @@ def start_jax(distributed: bool = False) -> None:
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "JAX_ENABLE_PREEMPTION_SERVICE": "false",  # it would swallow SIGTERM
     }
-    if "device_count" not in os.environ.get("XLA_FLAGS", ""):
+    flags = os.environ.get("XLA_FLAGS", "")
+    if "device_count" not in flags:
         defaults["JAX_NUM_CPU_DEVICES"] = str(usable_cores())
+    if _EXTRA_OPTIONS not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} {_EXTRA_OPTIONS}={_ONE_KERNEL}".strip()
     os.environ.update(defaults | dict(os.environ))
     # Python would hold Ctrl-C back until a compilation ends. Writes are atomic, so dying is safe;
     # while it trains, the engine takes the signal and saves first.

@@ -1,7 +1,10 @@
-"""Control flow that stays real under `vmap`.
+"""Control flow that stays real under `vmap`, and that an accelerator can run without the host.
 
 A loop or branch on a batched predicate copies the whole state at every step. These helpers give
 all the runs of a batch one predicate, so code written for one run stays fast under any `vmap`.
+
+On a GPU the host waits for the device at every branch, and at every turn of a loop whose length is
+not a constant. So there our loops run in chunks of constant length, and mask the turns left over.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,7 +20,9 @@ from jax.dtypes import canonicalize_dtype
 from jaxrl_bias.core.settings import Scalar
 
 T = TypeVar("T")
+Turn = Callable[[Array, Scalar, T], T]
 
+CHUNK = 50  # turns of a loop between two waits of the host
 _FUSED_ON_CPU = 16  # terms
 _UNROLL = 5
 
@@ -31,6 +36,53 @@ def batch_max(x: Array) -> Array:
 @batch_max.def_vmap
 def _batch_max_rule(size: int, batched: Any, x: Array) -> tuple[Array, bool]:
     return batch_max(x.max(0)), False
+
+
+def on_cpu() -> Array:
+    """A traced flag. It is a constant once a program is lowered, so XLA drops the other case."""
+    return jax.lax.platform_dependent(cpu=lambda: True, default=lambda: False)
+
+
+def repeat(turns: Scalar, body: Turn[T], state: T, most: int | None) -> T:
+    """`state = body(turn, active, state)`, a shared number of times.
+
+    Given the `most` that `turns` can be, an accelerator always takes that many. Those past `turns`
+    are not `active`, and must change nothing. On a CPU, or without `most`, every turn is active.
+    """
+    if most is None:
+        return jax.lax.fori_loop(0, turns, lambda turn, state: body(turn, True, state), state)
+
+    def take_turn(carry: tuple[Array, T]) -> tuple[Array, T]:
+        turn, state = carry
+        return turn + 1, body(turn, on_cpu() | (turn < turns), state)
+
+    def goes_on(carry: tuple[Array, T]) -> Array:
+        return carry[0] < jnp.where(on_cpu(), turns, most)
+
+    with jax.named_scope("counted"):  # by which a reader of the compiled program finds it
+        return jax.lax.while_loop(goes_on, take_turn, (jnp.int32(0), state))[1]
+
+
+def repeat_in_chunks(turns: Scalar, body: Turn[T], state: T) -> T:
+    """`repeat`, for any number of turns. A CPU takes them all as one chunk."""
+
+    def chunk(carry: tuple[Array, T]) -> tuple[Array, T]:
+        done, state = carry
+        size = jnp.where(on_cpu(), turns, jnp.minimum(turns - done, CHUNK))
+        return done + size, repeat(size, lambda i, *rest: body(done + i, *rest), state, CHUNK)
+
+    return jax.lax.while_loop(lambda carry: carry[0] < turns, chunk, (jnp.int32(0), state))[1]
+
+
+def repeat_while(
+    goes_on: Callable[[T], Array], body: Callable[[T], T], state: T, in_chunks: bool = True
+) -> T:
+    """Apply `body` until no run of the batch `goes_on`. It must leave a finished run as it is."""
+
+    def chunk(state: T) -> T:
+        return repeat(1, lambda _, __, state: body(state), state, CHUNK)
+
+    return jax.lax.while_loop(lambda s: batch_max(goes_on(s)), chunk if in_chunks else body, state)
 
 
 def when(condition: Scalar, change: Callable[[T], T], state: T) -> T:
@@ -97,7 +149,20 @@ def compensated_add(total: Array, lost: Array, term: Scalar) -> tuple[Array, Arr
 
 def select(condition: Scalar, if_true: T, if_false: T) -> T:
     """`jnp.where` over a pytree."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+    if condition is True:
+        return if_true
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
+
+
+def set_row(rows: T, index: Array, row: Any, active: Scalar = True) -> T:
+    """Write one row of each array in place. Unless `active`, it is written as it was."""
+
+    def written(array: Array, value: Any) -> Array:
+        old = jax.lax.dynamic_index_in_dim(array, index, keepdims=False)
+        new = select(active, jnp.asarray(value, array.dtype), old)
+        return jax.lax.dynamic_update_index_in_dim(array, new, index, 0)
+
+    return jax.tree.map(written, rows, row)
 
 
 def strongly_typed(tree: T) -> T:
@@ -107,8 +172,12 @@ def strongly_typed(tree: T) -> T:
 
 @contextmanager
 def reproducible() -> Iterator[None]:
-    """JAX's own defaults for types and random draws, so that a seed means one run everywhere."""
+    """JAX's own defaults for types and random draws, so that a seed means one run everywhere.
+
+    A matmul that asks for no less is in full float32, which is not the default on accelerators.
+    """
     with (
+        jax.default_matmul_precision("highest"),
         jax.enable_x64(False),
         jax.default_prng_impl("threefry2x32"),
         jax.threefry_partitionable(True),

@@ -13,6 +13,7 @@ from jaxrl_bias.core.settings import Scalar
 
 _GOLDEN = np.uint32(0x9E3779B9)  # 2^32 / φ, which spreads consecutive indices apart
 _BRANCH = np.uint32(0x632BE5AB)
+_PARITY, _ROTATIONS = np.uint32(0x1BD11BDA), ((13, 15, 26, 6), (17, 29, 16, 24))  # Threefry's
 _MOST_PACKED = 256  # indices that leave a lottery number 24 bits, so that two seldom draw the same
 
 
@@ -26,6 +27,26 @@ def _mix(x: Array) -> Array:
 def _word(key: Array) -> Array:
     data = jax.random.key_data(key)
     return _mix(_mix(data[0] + _GOLDEN) ^ data[-1])
+
+
+@jax.jit
+def fold_in(key: Array, index: Array) -> Array:
+    """`jax.random.fold_in` of a Threefry key, bit for bit, as plain arithmetic.
+
+    On a CPU, JAX's own is a loop of about a hundred kernels: more than the rest of a tabular step.
+    """
+    first, second = jax.random.key_data(key)
+    keys = first, second, first ^ second ^ _PARITY
+    x, y = first, second + jnp.uint32(index)
+    for injection in range(1, 6):
+        for distance in _ROTATIONS[(injection - 1) % 2]:
+            x += y
+            y = x ^ ((y << distance) | (y >> (32 - distance)))
+        x, y = x + keys[injection % 3], y + keys[(injection + 1) % 3] + injection
+    # The barrier keeps XLA from computing it again for each use.
+    return jax.random.wrap_key_data(
+        jax.lax.optimization_barrier(jnp.stack([x, y])), impl="threefry2x32"
+    )
 
 
 def child(key: Array, index: Array | int) -> Array:

@@ -1,5 +1,7 @@
 """The devices and hosts at hand, and the little that hosts must agree on."""
 
+import functools
+import os
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -7,14 +9,48 @@ import jax
 import numpy as np
 import psutil
 from jax.experimental import multihost_utils
+from jaxlib import xla_client
+
+from jaxrl_bias.core.cores import usable_cores
 
 T = TypeVar("T")
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
+_CPU_OPTIONS = {
+    # By default XLA hands small reductions to a library whose calls cost more than our steps do.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # Level 3 unrolls the gathers of a step, and is slower both to compile and to run.
+    "xla_backend_optimization_level": 2,
+    "xla_cpu_prefer_vector_width": 512,
+}
 
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def all_devices() -> list[Any]:
+    """Those of every host. On a CPU there is one for each core, unless the user chose a number.
+
+    With one device, XLA would pass the small kernels of a step between threads, at a third of the
+    speed. The devices are a client's of our own, so the user's JAX stays as it is.
+    """
+    is_chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get(
+        "XLA_FLAGS", ""
+    )
+    if not on_cpu() or is_chosen or jax.process_count() > 1:
+        return jax.devices()
+    return _cpu_devices(usable_cores())
+
+
+@functools.cache
+def _cpu_devices(count: int) -> list[Any]:
+    client: Any = xla_client.make_cpu_client(num_devices=count)
+    return client.devices()
+
+
+def count() -> int:
+    return len(all_devices())
 
 
 def is_leader() -> bool:
@@ -24,7 +60,7 @@ def is_leader() -> bool:
 
 def describe() -> str:
     hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
-    return f"{jax.device_count()} x {jax.devices()[0].device_kind}{hosts}"
+    return f"{count()} x {jax.devices()[0].device_kind}{hosts}"
 
 
 def free_memory() -> int:
@@ -56,6 +92,13 @@ def fetch(tree: T) -> T:
     return multihost_utils.process_allgather(tree, tiled=True)
 
 
+def fetch_part(array: Any, *sizes: int) -> np.ndarray:
+    """The first so many along each axis. Little more than that leaves an accelerator."""
+    if not on_cpu():  # each shape of slice is compiled, so there are only powers of two
+        array = array[tuple(slice(1 << (size - 1).bit_length()) for size in sizes)]
+    return fetch(array)[tuple(map(slice, sizes))]
+
+
 def place(tree: T, sharding: Any) -> T:
     """Host arrays that every host has alike, on the devices."""
     if jax.process_count() == 1:
@@ -77,3 +120,23 @@ def free_host_memory() -> int:
                 if file.exists() and (limit := file.read_text().strip()).isdigit():
                     free.append(int(limit) - psutil.Process().memory_info().rss)
     return int(min(gather(min(free))))
+
+
+def compiler_options(on: Any) -> dict[str, Any] | None:
+    """For a program on these devices."""
+    if on[0].platform != "cpu":
+        return None
+    # With a device on every core, a matmul's own threads would only get in each other's way.
+    threads = len(on) // jax.process_count() < usable_cores()
+    return _accepted(*_CPU_OPTIONS.items(), ("xla_cpu_multi_thread_eigen", threads))
+
+
+@functools.cache
+def _accepted(*options: tuple[str, Any]) -> dict[str, Any]:
+    """Those that this XLA knows. They only change speed, but one that it has renamed is fatal."""
+    try:
+        jax.jit(lambda: None).lower().compile(dict(options))
+    except (jax.errors.JaxRuntimeError, ValueError, TypeError):
+        singles = [_accepted(option) for option in options] if len(options) > 1 else []
+        return {name: value for single in singles for name, value in single.items()}
+    return dict(options)

@@ -126,14 +126,18 @@ class Folder:
             [StateFile.open(self.checkpoint.path / n) for n in own]
             for own in self._progress["files"]
         ]
-        wave.states = list(map(states.load, files, self._run_sets(wave), wave.shapes()))
+        wave.states = list(
+            map(states.load, files, self._run_sets(wave), wave.program.state_shapes())
+        )
         wave.reopen()
         return True
 
     def begin(self, wave: Wave) -> None:
         """Start a wave's runs, or put them where shorter ones ended."""
         final_states = []
-        for runs, shapes in zip(wave.groups, wave.shapes(of_shorter=True), strict=True):
+        for runs, shapes in zip(
+            wave.groups, wave.program.state_shapes(of_shorter=True), strict=True
+        ):
             shorter, known = runs.group.shorter, self.sweep.identities
             run_sets = [
                 (known[i].fingerprint(shorter), seeds) for i, seeds in runs.run_sets() if shorter

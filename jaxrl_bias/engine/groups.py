@@ -54,6 +54,7 @@ class Group:
     keeps_parameters: bool
     keeps_states: bool = False  # the final ones, for a longer run to go on from
     shorter: Schedule | None = None  # of the finished runs that these go on from
+    memory_scale: float = 1.0  # what XLA says that its program needs, over our estimate
 
     @property
     def schedule(self) -> Schedule:
@@ -79,7 +80,8 @@ class Group:
     @functools.cached_property
     def state(self) -> Any:
         """The shapes of one run's state."""
-        return self._shapes(self.start, jax.eval_shape(jax.random.key, 0))
+        with located(f"agents.{self.first.label}"):
+            return jax.eval_shape(self.start, self.runnable, jax.eval_shape(jax.random.key, 0))
 
     def history(self, schedule: Schedule) -> jax.ShapeDtypeStruct:
         """A row for each of a run's records: its packed metrics, then the totals behind its means.
@@ -101,7 +103,9 @@ class Group:
     @functools.cached_property
     def metrics(self) -> dict[str, tuple[int, ...]]:
         """Each metric's shape, in the order of a packed record."""
-        _, shapes = self._shapes(type(self.runnable).measure, self.state, True, True)
+        state = self.state
+        with located(f"agents.{self.first.label}"):
+            shapes = self.runnable.metric_shapes(state)
         return {name: shapes[name].shape for name in in_order(shapes)}
 
     @property
@@ -126,10 +130,6 @@ class Group:
             name: slice(end - shape[0], end) if shape else end - 1
             for (name, shape), end in zip(self.metrics.items(), ends, strict=True)
         }
-
-    def _shapes(self, method: Any, *arguments: Any) -> Any:
-        with located(f"agents.{self.first.label}"):
-            return jax.eval_shape(method, self.runnable, *arguments)
 
 
 def make_groups(grid: Grid, reusable: Sequence[bool]) -> list[Group]:

@@ -23,6 +23,7 @@ _USABLE_SHARE = 0.7  # of the free memory
 _HOST_SHARE = 0.15  # for what the host keeps of a CPU's runs, which take the same memory
 _CPU_CACHE_BYTES = 24 * 10**6  # a CPU is fastest when the runs in hand stay in its cache
 _ACCELERATOR_RUNS = 2**20
+_BUSY_BYTES = 2 * 10**9  # that the steps of a batch must work on, to keep an accelerator busy
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Memory:
 
     def on_each_of(self, count: int) -> "Memory":
         """What it adds up to when each of `count` devices takes this much."""
-        on_a_host = min(count, jax.local_device_count())
+        on_a_host = min(count, devices.count() // jax.process_count())
         return Memory(self.device * (on_a_host if devices.on_cpu() else 1), self.host * on_a_host)
 
     def for_each_of(self, count: int) -> "Memory":
@@ -59,6 +60,7 @@ class Demand(NamedTuple):
     run: Memory
     block: Memory  # of settings and MDPs, which the seeds of a block share, and of statistics
     most_runs: int  # at once; more would be no faster
+    enough_runs: int = 1  # at once, before the rest of the memory goes to other groups
 
 
 class Shape(NamedTuple):
@@ -88,12 +90,12 @@ class Layout(NamedTuple):
     def devices_here(self) -> int:
         """A layout made for other devices runs on as many as divide it."""
         common = math.gcd(*(shape.blocks for shape in self.whole_shapes()))
-        most = min(self.devices, jax.device_count())
+        most = min(self.devices, devices.count())
         return max(count for count in range(1, most + 1) if common % count == 0)
 
 
 def demand_of(group: Group, remaining: Sequence[Seeds]) -> Demand:
-    footprint, segments = group.footprint, segments_per_call(group)
+    footprint, segments, scale = group.footprint, segments_per_call(group), group.memory_scale
     fewest, most = footprint.cpu_runs
     in_cache = min(max(_CPU_CACHE_BYTES // footprint.update, fewest), most)
     schedules = group.schedule if group.keeps_states else None, group.shorter
@@ -102,14 +104,15 @@ def demand_of(group: Group, remaining: Sequence[Seeds]) -> Demand:
     settings = sum(leaf.values[0].nbytes for leaf in group.leaves if not leaf.is_shared)
     parameters = bytes_of(group.runnable.parameters(group.state)) if group.keeps_parameters else 0
     on_device = state + footprint.update + footprint.measuring + 2 * segments * curves
-    on_host = jax.process_count() * (segments * curves + parameters)  # every host gathers all
+    on_host = jax.process_count() * parameters  # every host gathers all
     # A CPU's memory is the host's, so there `memory_gigabytes` has to cover simulators too.
     simulators = Memory(footprint.host) if devices.on_cpu() else Memory(host=footprint.host)
     return Demand(
         seeds=list(map(len, remaining)),
-        run=Memory(on_device, on_host) + simulators,
-        block=Memory(settings + 2 * segments * sums, len(group.schedule.times) * sums),
+        run=Memory(scale * on_device, on_host) + simulators,
+        block=Memory(scale * (settings + 2 * segments * sums), len(group.schedule.times) * sums),
         most_runs=in_cache if devices.on_cpu() else _ACCELERATOR_RUNS,
+        enough_runs=1 if devices.on_cpu() else ceil_div(_BUSY_BYTES, footprint.update),
     )
 
 
@@ -131,16 +134,17 @@ def make_layouts(
     least = {i: wave_bytes(d, Shape(1, 1)) for i, d in enumerate(demands) if any(d.seeds)}
     if not least:
         return []
-    fewest = jax.device_count() if jax.process_count() > 1 else 1  # every host must take part
+    fewest = devices.count() if jax.process_count() > 1 else 1  # every host must take part
     for i, size in least.items():
         _require_room(groups[i], size.on_each_of(fewest), memory)
-    count = max(fewest, min(jax.device_count(), max(sum(d.seeds) for d in demands)))
+    count = max(fewest, min(devices.count(), max(sum(d.seeds) for d in demands)))
     while not all(size.on_each_of(count) <= memory for size in least.values()):
         count -= 1
     memory = memory.for_each_of(count)
+    wanted = {i: wave_bytes(demands[i], _busy_shape(demands[i], count)) for i in least}
     return [
         Layout(own, fit([demands[i] for i in own], count, memory), count)
-        for own in _pack(least, memory)
+        for own in _pack(wanted, memory)
     ]
 
 
@@ -157,6 +161,15 @@ def wave_bytes(demand: Demand, shape: Shape) -> Memory:
 def count_waves(demand: Demand, shape: Shape, devices: int) -> int:
     return ceil_div(
         sum(ceil_div(seeds, shape.width) for seeds in demand.seeds), shape.blocks * devices
+    )
+
+
+def total_waves(layouts: Sequence[Layout], demands: Sequence[Demand]) -> int:
+    """Summed over the groups."""
+    return sum(
+        count_waves(demands[index], shape, layout.devices)
+        for layout in layouts
+        for index, shape in zip(layout.groups, layout.shapes, strict=True)
     )
 
 
@@ -187,11 +200,19 @@ def _blocks(configuration: int, seeds: Seeds, width: int) -> Iterator[Block]:
         seeds -= first
 
 
-def _pack(least: dict[int, Memory], memory: Memory) -> list[list[int]]:
-    """The groups of each program: all in one, unless one run of each cannot fit together."""
+def _busy_shape(demand: Demand, devices: int) -> Shape:
+    """The smallest that keeps a device busy, or else holds all the runs."""
+    return _shape(demand._replace(most_runs=min(demand.most_runs, demand.enough_runs)), devices, 1)
+
+
+def _pack(wanted: dict[int, Memory], memory: Memory) -> list[list[int]]:
+    """The groups of each program: all in one, unless what they want cannot fit together.
+
+    A program's groups train one after another, so many runs of one beat one run of many.
+    """
     programs: list[list[int]] = []
-    for index, size in least.items():
-        if not programs or not sum((least[i] for i in programs[-1]), size) <= memory:
+    for index, size in wanted.items():
+        if not programs or not sum((wanted[i] for i in programs[-1]), size) <= memory:
             programs.append([])
         programs[-1].append(index)
     return programs

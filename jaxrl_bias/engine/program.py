@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -11,21 +12,13 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxrl_bias.core.cores import usable_cores
 from jaxrl_bias.engine import devices
 from jaxrl_bias.engine.groups import Group, Stacked
-from jaxrl_bias.engine.plan import Shape
+from jaxrl_bias.engine.plan import Shape, segments_per_call
 from jaxrl_bias.results import moments
 from jaxrl_bias.training.runnable import Runnable
 
 _SHARED, _SPLIT = PartitionSpec(), PartitionSpec("blocks")
-_CPU_OPTIONS = {
-    # By default XLA hands small reductions to a library whose calls cost more than our steps do.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    # Level 3 unrolls the gathers of a step, and is slower both to compile and to run.
-    "xla_backend_optimization_level": 2,
-    "xla_cpu_prefer_vector_width": 512,
-}
 
 
 class Assignment(NamedTuple):
@@ -39,7 +32,7 @@ class Output(NamedTuple):
     """What one call found, for each block."""
 
     moments: Array  # [blocks, moments.ROWS, segments, columns]
-    curves: Array  # [blocks, width, segments, scalars]
+    curves: Array  # [blocks, seeds that may be kept, segments, scalars]
     q_values: Array | None  # [blocks, moments.ROWS, states, actions]
 
 
@@ -58,15 +51,70 @@ class Program:
     a whole sweep.
     """
 
-    def __init__(self, groups: Sequence[Group], shapes: Sequence[Shape], count: int) -> None:
+    def __init__(
+        self, groups: Sequence[Group], shapes: Sequence[Shape], on: Sequence[Any], kept: int
+    ) -> None:
+        """It runs `on` these devices, and gives the curves of each block's first `kept` seeds."""
         self.groups, self.shapes = groups, shapes
-        self.mesh = Mesh(np.array(jax.devices()[:count]), ("blocks",))
-        self.split = NamedSharding(self.mesh, _SPLIT)
-        self.leaves = devices.place([g.leaves for g in groups], NamedSharding(self.mesh, _SHARED))
+        self.mesh = Mesh(np.array(on), ("blocks",))
+        self.split, self.shared = (NamedSharding(self.mesh, spec) for spec in (_SPLIT, _SHARED))
         self.start = self._jit("start", _start, _SPLIT)
         self.reopen = self._jit("reopen", _reopen, _SPLIT, _SPLIT)
         self.extend = self._jit("extend", _extend, _SPLIT, _SPLIT, _SPLIT)
-        self.advance = self._jit("advance", _advance, _SPLIT, _SPLIT, _SHARED)
+        advance = functools.partial(_advance, kept=kept)
+        self.advance = self._jit("advance", advance, _SPLIT, _SPLIT, _SHARED)
+
+    @functools.cached_property
+    def leaves(self) -> list[list[Stacked]]:
+        return devices.place([group.leaves for group in self.groups], self.shared)
+
+    def compile(self, options: dict[str, Any] | None = None) -> None:
+        """Compile it now, so that training's clock and signals need not wait for it."""
+        leaves, blocks, *rest = self.argument_shapes()
+        with ThreadPoolExecutor(1) as pool:  # XLA compiles one while Python traces the other
+            start = pool.submit(self.start.lower(leaves, blocks).compile, options)
+            advance = self.advance.lower(leaves, blocks, *rest).compile(options)
+            self.start, self.advance = start.result(), advance
+
+    def needed_bytes(self) -> int:
+        """On each device, by XLA's own account of the compiled program."""
+        return max(
+            m.argument_size_in_bytes
+            + m.output_size_in_bytes
+            - m.alias_size_in_bytes
+            + m.temp_size_in_bytes
+            for m in (self.start.memory_analysis(), self.advance.memory_analysis())
+        )
+
+    def argument_shapes(self) -> tuple[Any, ...]:
+        """Of `advance`."""
+
+        def integers(sharding: NamedSharding, *shape: int) -> Any:
+            return jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
+
+        leaves = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.shared),
+            [group.leaves for group in self.groups],
+        )
+        blocks = [
+            Assignment(integers(self.split, s.blocks), integers(self.split, *s))
+            for s in self.shapes
+        ]
+        segments = [integers(self.shared, segments_per_call(group), 3) for group in self.groups]
+        return leaves, blocks, self.state_shapes(), segments
+
+    def state_shapes(self, of_shorter: bool = False) -> list[State]:
+        """Of a wave's states; or of the shorter runs' that they go on from."""
+
+        def batched(shape: Shape, leaf: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((*shape, *leaf.shape), leaf.dtype, sharding=self.split)
+
+        def of_group(group: Group, shape: Shape) -> State:
+            schedule = group.shorter if of_shorter else group.keeps_states and group.schedule
+            state = State(group.state, group.history(schedule) if schedule else None)
+            return jax.tree.map(functools.partial(batched, shape), state)
+
+        return list(map(of_group, self.groups, self.shapes))
 
     def _jit(self, name: str, of_group: Callable[..., Any], *specs: PartitionSpec) -> Any:
         def of_all(*arguments: Any) -> list[Any]:
@@ -86,15 +134,8 @@ class Program:
         return jax.jit(
             sharded,
             donate_argnums=(2,) if len(specs) > 1 else (),
-            compiler_options=_cpu_options(len(self.mesh.local_devices))
-            if devices.on_cpu()
-            else None,
+            compiler_options=devices.compiler_options(self.mesh.devices),
         )
-
-
-def _cpu_options(count: int) -> dict[str, Any]:
-    # With a device on every core, a matmul's own threads would only get in each other's way.
-    return _CPU_OPTIONS | {"xla_cpu_multi_thread_eigen": count < usable_cores()}
 
 
 def _each_run(
@@ -155,7 +196,12 @@ def _extend(
 
 
 def _advance(
-    group: Group, leaves: list[Stacked], blocks: Assignment, state: State, segments: Array
+    group: Group,
+    leaves: list[Stacked],
+    blocks: Assignment,
+    state: State,
+    segments: Array,
+    kept: int,
 ) -> tuple[State, Output]:
     counted = blocks.seeds >= 0
     reduce = functools.partial(jax.vmap(moments.reduce), counted=counted)
@@ -173,11 +219,11 @@ def _advance(
         runs, packed, rows = _each_run(one, group, leaves, blocks, runs)
         if group.keeps_states:
             history = jax.lax.dynamic_update_index_in_dim(history, rows, record, axis=2)
-        sums, curves = sums.at[i].set(reduce(packed)), curves.at[i].set(packed[..., :scalars])
+        sums, curves = sums.at[i].set(reduce(packed)), curves.at[i].set(packed[:, :kept, :scalars])
         return State(runs, history), sums, curves
 
     sums = jnp.zeros((len(segments), len(counted), moments.ROWS, group.columns))
-    curves = jnp.zeros((len(segments), *counted.shape, scalars))
+    curves = jnp.zeros((len(segments), *counted[:, :kept].shape, scalars))
     count = jnp.where(counted.any(), jnp.count_nonzero(segments[:, 0]), 0)  # an idle device skips
     state, sums, curves = jax.lax.fori_loop(0, count, segment, (state, sums, curves))
     q_values = _each_run(type(group.runnable).q_values, group, leaves, blocks, state.run)

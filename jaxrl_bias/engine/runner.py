@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+import jax
 import xarray as xr
 
+from jaxrl_bias.core.errors import UserError
 from jaxrl_bias.engine import devices, pacing, plan
 from jaxrl_bias.engine.folder import Folder
 from jaxrl_bias.engine.plan import Layout
@@ -70,22 +72,50 @@ class Runner:
             self.layouts = self.sweep.lay_out_again(self.folder.layouts())
             self.folder.prepare()
             self.total = self.sweep.work_left()
-            for layout in self.layouts:
-                self._run_program(waves_of(self.sweep, layout))
+            while layout := next(filter(self._has_work, self.layouts), None):
+                if not self._try_layout(layout):
+                    self.layouts = self.sweep.lay_out()
             return self.folder.finish()
 
-    def _run_program(self, waves: Iterator[Wave]) -> None:
-        if not (first := next(waves, None)):
-            return
+    def _has_work(self, layout: Layout) -> bool:
+        return any(any(self.sweep.remaining(self.sweep.groups[i])) for i in layout.groups)
+
+    def _try_layout(self, layout: Layout) -> bool:
+        """Train all of a layout's waves. False if it turns out to be the wrong size."""
+        program, wave = program_of(self.sweep, layout), None
+        try:
+            self._compile(program)
+            if self._must_resize(layout, program):
+                return False
+            with pacing.deferred_signals() as signals:
+                pace = pacing.Pace()
+                for wave in waves_of(self.sweep, program):
+                    with simulators.released_after():
+                        self._run_wave(wave, pace, signals)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            # Smaller waves would throw away the training so far, and other hosts would not follow.
+            if (wave and wave.time) or jax.process_count() > 1:
+                raise UserError(
+                    "a device ran out of memory. Free some and run again to resume, or lower "
+                    "memory_gigabytes to start the runs under way again in smaller waves"
+                ) from error
+            self.sweep.halve_memory(layout)
+            return False
+        return True
+
+    def _compile(self, program: Program) -> None:
         log.info("Compiling")
-        compiling = _seconds_of(first.compile)
+        seconds = _seconds_of(program.compile)
         for task in (self.saving, self.publishing):  # compiling has made nothing to save or show
-            task.postpone(compiling)
-        with pacing.deferred_signals() as signals:
-            pace = pacing.Pace()
-            for wave in itertools.chain([first], waves):
-                with simulators.released_after():
-                    self._run_wave(wave, pace, signals)
+            task.postpone(seconds)
+
+    def _must_resize(self, layout: Layout, program: Program) -> bool:
+        """A CPU's waves are sized for its cache, and a checkpoint's must stay as they are."""
+        if devices.on_cpu() or self.layouts == self.folder.layouts():
+            return False
+        return self.sweep.resized(self.layouts, layout, devices.gather(program.needed_bytes())[0])
 
     def _run_wave(self, wave: Wave, pace: pacing.Pace, signals: list[int]) -> None:
         work, clock = wave.work, time.perf_counter()
@@ -152,27 +182,30 @@ class Runner:
                 )
 
 
-def waves_of(sweep: Sweep, layout: Layout) -> Iterator[Wave]:
+def program_of(sweep: Sweep, layout: Layout) -> Program:
+    groups = [sweep.groups[index] for index in layout.groups]
+    on = devices.all_devices()[: layout.devices_here()]
+    return Program(groups, layout.whole_shapes(), on, len(sweep.kept))
+
+
+def waves_of(sweep: Sweep, program: Program) -> Iterator[Wave]:
     """The waves that are left of one program."""
-    groups, shapes = [sweep.groups[index] for index in layout.groups], layout.whole_shapes()
-    program = Program(groups, shapes, layout.devices_here())
-    cuts = map(plan.cut, map(sweep.remaining, groups), shapes)
+    cuts = map(plan.cut, map(sweep.remaining, program.groups), program.shapes)
     for blocks in itertools.zip_longest(*cuts, fillvalue=[]):
         yield Wave(program, blocks, sweep.kept)
 
 
 def estimate_seconds(sweep: Sweep, layout: Layout) -> float:
     """For one program, by the speed of its first wave once every agent is learning."""
-    wave = next(waves_of(sweep, layout))
-    compiling = _seconds_of(wave.compile)
+    program = program_of(sweep, layout)
+    compiling, wave = _seconds_of(program.compile), next(waves_of(sweep, program))
     with simulators.released_after():
         wave.begin()
         wave.skip_warm_up()
         first, pace, seconds = wave.time, pacing.Pace(), 0.0
         while not wave.done and seconds < _TRIAL_SECONDS:
             seconds += _call(wave, pace)
-    groups = [sweep.groups[index] for index in layout.groups]
-    work = len(sweep.grid.seeds) * sum(len(g.indices) * g.work for g in groups)
+    work = len(sweep.grid.seeds) * sum(len(g.indices) * g.work for g in program.groups)
     return compiling + seconds * (wave.end - first) / (wave.time - first) * work / wave.work
 
 

@@ -28,6 +28,7 @@ log = logging.getLogger("jaxrl_bias")
 
 MAX_STATISTICS_BYTES = 2 * 10**9
 MAX_RUNS = 10**11
+_WORTH_COMPILING = 0.8  # again, if that leaves at most this share of the waves
 _LIBRARY_BYTES = 5 * 10**8
 _CELL_BYTES = 32  # of one metric's statistics at one record
 _MDP_COPIES = 4  # in memory at once, while an MDP is solved and put on the devices
@@ -56,6 +57,7 @@ class Sweep:
         self.digest = json_digest(
             [prints, str(grid.seeds), str(self.kept), keeps, repr(grid.exact)]
         )
+        self.memory = plan.usable_memory(grid.options.memory_gigabytes)
         self.work_unit = self.groups[0].schedule.work_unit
 
     def remaining(self, group: Group) -> list[Seeds]:
@@ -80,9 +82,29 @@ class Sweep:
         return _LIBRARY_BYTES + compiling + _MDP_COPIES * leaves + _RESULT_COPIES * results
 
     def lay_out(self) -> list[plan.Layout]:
-        memory = plan.usable_memory(self.grid.options.memory_gigabytes)
         with located(self.grid.experiment.location):
-            return plan.make_layouts(self.groups, self.demands(), memory)
+            return plan.make_layouts(self.groups, self.demands(), self.memory)
+
+    def resized(self, layouts: list[plan.Layout], layout: plan.Layout, needed: float) -> bool:
+        """Correct the estimates, given the bytes that one layout's compiled program has `needed`.
+
+        Returns whether to lay out again: the program does not fit, or far fewer waves would do.
+        """
+        groups = [self.groups[index] for index in layout.groups]
+        is_first = all(group.memory_scale == 1 for group in groups)
+        scale = needed / plan.layout_bytes(layout, self.demands()).device
+        for group in groups:
+            group.memory_scale *= scale
+        if needed > self.memory.device:
+            return True
+        before, now = (plan.total_waves(own, self.demands()) for own in (layouts, self.lay_out()))
+        return is_first and now <= _WORTH_COMPILING * before
+
+    def halve_memory(self, layout: plan.Layout) -> None:
+        """After a device has run out of memory in this layout."""
+        size = plan.layout_bytes(layout, self.demands()).device / 2
+        log.warning("The device ran out of memory. Trying waves of %s", size_text(size))
+        self.memory = plan.Memory(size, self.memory.host)
 
     def lay_out_again(self, stored: list[plan.Layout] | None) -> list[plan.Layout]:
         """The layouts of a checkpoint if they fit here, so that its wave can go on."""

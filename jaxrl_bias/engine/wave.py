@@ -1,12 +1,9 @@
 """One wave: its runs on the devices, and their records on the host until it is done."""
 
 import bisect
-import functools
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxrl_bias.core.digests import json_digest
@@ -72,10 +69,13 @@ class GroupRuns:
         """Fetch the records from number `first` up to this time."""
         used, last = len(self.blocks), self.records_by(wave_time)
         if used and last > first:
-            self.sums[:, :, first:last] = devices.fetch(records.moments)[:used, :, : last - first]
+            self.sums[:, :, first:last] = devices.fetch_part(
+                records.moments, used, ROWS, last - first
+            )
             if self.curves.size:
-                curves = devices.fetch(records.curves)[:used, :, : last - first]
-                self.curves[:, first:last] = curves[self.is_kept]
+                blocks, seeds = (int(index.max()) + 1 for index in self.is_kept.nonzero())
+                curves = devices.fetch_part(records.curves, blocks, seeds, last - first)
+                self.curves[:, first:last] = curves[self.is_kept[:blocks, :seeds]]
         if used and wave_time == self.end and records.q_values is not None:
             self.q_values = np.asarray(devices.fetch(records.q_values))
 
@@ -127,29 +127,6 @@ class Wave:
     def digest(self) -> str:
         run_sets = [[(i, str(seeds)) for i, seeds in runs.run_sets()] for runs in self.groups]
         return json_digest([run_sets, self.program.shapes])
-
-    def compile(self) -> None:
-        """Compile the program now, so that training's clock and signals need not wait for it."""
-        program = self.program
-        segments = [runs.segments(0, 0) for runs in self.groups]
-        with ThreadPoolExecutor(1) as pool:  # XLA compiles one while Python traces the other
-            start = pool.submit(program.start.lower(program.leaves, self.blocks).compile)
-            advance = program.advance.lower(program.leaves, self.blocks, self.shapes(), segments)
-            program.advance, program.start = advance.compile(), start.result()
-
-    def shapes(self, of_shorter: bool = False) -> list[State]:
-        """Of its states; or of those that they go on from, with the history that those have."""
-
-        def batched(shape: Shape, leaf: Any) -> jax.ShapeDtypeStruct:
-            whole = (*shape, *leaf.shape)
-            return jax.ShapeDtypeStruct(whole, leaf.dtype, sharding=self.program.split)
-
-        def of_group(group: Group, shape: Shape) -> State:
-            schedule = group.shorter if of_shorter else group.keeps_states and group.schedule
-            state = State(group.state, group.history(schedule) if schedule else None)
-            return jax.tree.map(functools.partial(batched, shape), state)
-
-        return list(map(of_group, self.program.groups, self.program.shapes))
 
     def skip_warm_up(self) -> None:
         """For timing only: move the clocks on to where every agent learns."""

@@ -36,15 +36,14 @@ class Gymnax(Environment):
 
     @property
     def spaces(self) -> Spaces:
-        return _spaces(type(self), self.params)
+        return _spaces(self)
 
     def reset(self, key: Array) -> tuple[Any, Array]:
-        observation, state = self.task.reset_env(key, self.params)
+        observation, state = self._reset_env(key)
         return _in_stable_types(state, self._state_types(key)), self._observed(observation)
 
     def send(self, state: Any, action: Array, key: Array) -> tuple[Any, Outcome]:
-        step = self.task.step_env(key, state, self.native_action(action), self.params)
-        observation, following, reward, terminated, _ = step
+        observation, following, reward, terminated = self._step_env(key, state, action)
         reward, terminated = jnp.float32(reward).reshape(()), jnp.bool(terminated).reshape(())
         outcome = Outcome(self._observed(observation), reward, reward, terminated, terminated)
         return _in_stable_types(following, state), outcome
@@ -63,6 +62,14 @@ class Gymnax(Environment):
                 np.isfinite(bounds).all(), f"actions must be bounded, but {self.name}'s are not"
             )
 
+    @jax.jit  # a game takes a second to trace, and many loops of many groups play it
+    def _reset_env(self, key: Array) -> tuple[Array, Any]:
+        return self.task.reset_env(key, self.params)
+
+    @jax.jit
+    def _step_env(self, key: Array, state: Any, action: Array) -> tuple[Any, ...]:
+        return self.task.step_env(key, state, self.native_action(action), self.params)[:4]
+
     def _options(self) -> dict[str, Any]:
         return given_options(self, Gymnax)
 
@@ -71,13 +78,8 @@ class Gymnax(Environment):
 
     def _state_types(self, key: Array) -> Any:
         """The state's types after a step: some tasks reset a float to the integer 0."""
-        action = self.spaces.blank_action()
-
-        def stepped() -> Any:
-            _, state = self.task.reset_env(key, self.params)
-            return self.task.step_env(key, state, self.native_action(action), self.params)[1]
-
-        return jax.eval_shape(stepped)
+        _, state = Gymnax._reset_env.eval_shape(self, key)
+        return Gymnax._step_env.eval_shape(self, key, state, self.spaces.blank_action())[1]
 
 
 class MinAtar(Gymnax):
@@ -133,14 +135,15 @@ def _registered_class(task: str) -> type[Environment]:
         return class_around(gymnax.make(task, **options)[0], f"gymnax/{task}")
 
 
-def _spaces(cls: type[Gymnax], params: Any) -> Spaces:
+def _spaces(env: Gymnax) -> Spaces:
+    cls, params = type(env), env.params
     seen, actions = cls.task.observation_space(params), cls.task.action_space(params)
     require(
         isinstance(seen, spaces.Box),
         f"observations must be a Box of numbers, but {cls.name} has {type(seen).__name__}",
     )
     # Several tasks declare a shape other than the one that they return.
-    first = jax.eval_shape(lambda: cls.task.reset_env(jax.random.key(0), params)[0])
+    first, _ = cls._reset_env.eval_shape(env, jax.eval_shape(jax.random.key, 0))
     is_grid = issubclass(cls, MinAtar)
     observing = Spaces("grid", first.shape, 0) if is_grid else Spaces("vector", (first.size,), 0)
     if isinstance(actions, spaces.Discrete):

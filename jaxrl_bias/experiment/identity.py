@@ -43,8 +43,7 @@ def arithmetic() -> dict[str, str]:
     flags = os.environ.get("XLA_FLAGS", "").split()
     return {
         "back end": jax.default_backend(),
-        "jax_default_matmul_precision": str(jax.config.values["jax_default_matmul_precision"]),
-        "NVIDIA_TF32_OVERRIDE": os.environ.get("NVIDIA_TF32_OVERRIDE", ""),
+        "NVIDIA_TF32_OVERRIDE": os.environ.get("NVIDIA_TF32_OVERRIDE", "unset"),
         "XLA_FLAGS": " ".join(sorted(f for f in flags if "fast_m" in f or "precision" in f)),
     }
 

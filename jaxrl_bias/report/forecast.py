@@ -63,7 +63,7 @@ class Forecast:
             f"{self.name}: {configurations:,} configurations x {self.seeds:,} seeds, "
             f"{self.work:,} {self.unit}s in all",
             f"{len(self.groups)} groups in {programs} compiled program"
-            + ("s, because one run of each group cannot fit together" if programs > 1 else ""),
+            + ("s, because the groups do not fit in memory together" if programs > 1 else ""),
             f"devices: {self.devices} of {self.machine}",
             f"memory: about {size_text(self.peak_bytes)} at once, "
             f"of {size_text(self.memory)} available"
@@ -110,7 +110,7 @@ def forecast(sweep: Sweep, trial: bool) -> Forecast:
         machine=devices.describe(),
         peak_bytes=int(on_host if devices.on_cpu() else on_device),
         host_bytes=int(on_host),
-        memory=int(plan.usable_memory(sweep.grid.options.memory_gigabytes).device),
+        memory=int(sweep.memory.device),
         state_megabytes=sweep.grid.options.state_megabytes,
         seconds=sum(estimate_seconds(sweep, layout) for layout in layouts) if trial else None,
     )

@@ -71,5 +71,9 @@ class Rule(Settings):
         """The value that target atoms [..., n] stand for."""
         return (atoms * self.masses(atoms.shape[-1])).sum(-1)
 
+    def has_sorted_target(self) -> bool:
+        """Whether the target atoms are known to come in ascending order."""
+        return False
+
     def overrides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Rule, method)

@@ -110,6 +110,9 @@ class TQC(Rule):
     def weights(self, n: int) -> Array:
         return jnp.clip(n - self.drop * self.members - jnp.arange(n), 0.0, 1.0)
 
+    def has_sorted_target(self) -> bool:
+        return type(self).evaluate is TQC.evaluate and not self.overrides("target")
+
     def diagnostics(self, z: Array) -> dict[str, Array]:
         dropped = (1 - self.weights(z.size))[ranking.ranks(z.ravel())].reshape(z.shape).sum(1)
         return {

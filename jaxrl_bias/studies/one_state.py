@@ -16,6 +16,7 @@ from msgspec import Meta
 
 from jaxrl_bias import losses
 from jaxrl_bias.agents.networks import MLP
+from jaxrl_bias.core.control import repeat_in_chunks, select
 from jaxrl_bias.core.settings import MAX_COUNT, Count, NonNegative, Positive, Scalar, Settings
 from jaxrl_bias.rules import Rule
 from jaxrl_bias.training.runnable import Footprint, Metrics, Runnable
@@ -65,7 +66,10 @@ class Critics(Runnable):
         return Fit(rewards, parameters, optax.adam(task.learning_rate).init(parameters), key)
 
     def advance(self, state: Fit, amount: Scalar) -> Fit:
-        return jax.lax.fori_loop(0, amount, lambda _, fit: _step(self.task, self.rule, fit), state)
+        def step(_: Array, active: Scalar, fit: Fit) -> Fit:
+            return select(active, _step(self.task, self.rule, fit), fit)
+
+        return repeat_in_chunks(amount, step, state)
 
     def measure(self, state: Fit, recorded: Scalar, evaluated: Scalar) -> tuple[Fit, Metrics]:
         """The acting values against the true Q of the policy that is greedy on them."""

@@ -17,9 +17,6 @@ from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.training.correlation import member_correlation
 from jaxrl_bias.training.rollouts import Pairs, Player
 
-EVALUATED = (
-    "eval_return", "value", "bias", "normalized_bias", "return_rmse", "rmse", "member_correlation",
-)  # fmt: skip
 _ROUND = 16  # continuations that are played side by side
 _PRECISION = 0.1  # the relative standard error of a squared error at which they stop
 _MOST_TIME_LIMITS = 16  # that a rollout scores; each may have a tail to play
@@ -41,6 +38,12 @@ class Evaluation(Settings):
         """The steps that a rollout scores, and the most parts that time limits can cut it into."""
         steps = min(self.pairs, _MOST_TIME_LIMITS * self.limit(env))
         return steps, ceil_div(steps, self.limit(env))
+
+
+def evaluated_metrics(agent: Agent) -> tuple[str, ...]:
+    """The names of what `evaluate` gives."""
+    names = "eval_return", "value", "bias", "normalized_bias", "return_rmse", "rmse"
+    return (*names, "member_correlation") if agent.rule.members > 1 else names
 
 
 def evaluate(

@@ -8,9 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_bias.agents.base import Agent, Transition
-from jaxrl_bias.core.control import batch_max, select, strongly_typed
-from jaxrl_bias.core.randomness import branch
+from jaxrl_bias.agents.base import Agent, Transition, Update
+from jaxrl_bias.core.control import (
+    CHUNK,
+    Turn,
+    batch_max,
+    on_cpu,
+    repeat,
+    repeat_in_chunks,
+    repeat_while,
+    select,
+    strongly_typed,
+)
+from jaxrl_bias.core.integers import ceil_div
+from jaxrl_bias.core.randomness import branch, fold_in
 from jaxrl_bias.core.settings import Scalar
 from jaxrl_bias.training.calibration import Calibration
 from jaxrl_bias.training.tally import FirstActions, Mean
@@ -20,6 +31,9 @@ if TYPE_CHECKING:
 
 # Independent streams of a seed's randomness. Each is indexed by the run's own step count.
 INITIALISING, TRAINING, MEASURING, RESTARTING = range(4)
+
+_SHORTEST_CHUNK = 32  # steps; a target that is copied more often is copied inside the chunk
+_LONGEST_CYCLE = 1_024  # steps; a longer one is not worth filling up, and the host waits for it
 
 
 class Episode(NamedTuple):
@@ -67,7 +81,7 @@ def start(task: Task, key: Array) -> Run:
     zero = jnp.int32(0)
     diagnostics = {}
     if agent.learns_in_updates:
-        _, diagnostics = jax.eval_shape(agent.learn, state, env, zero, zero, agent_key)
+        _, diagnostics = Agent.traced_learn.eval_shape(agent, state, env, Update.blank())
     run = Run(
         agent=state,
         episode=_first_episode(task, env_key),
@@ -87,25 +101,27 @@ def start(task: Task, key: Array) -> Run:
 def advance(task: Task, run: Run, amount: Scalar) -> Run:
     """Train for `amount` more steps or episodes, a number that the whole batch shares."""
     key = run.stream(TRAINING)
-    if task.unit == "episode":
-        stop = run.episodes + amount
-        return jax.lax.while_loop(
-            lambda run: batch_max(run.episodes < stop),
-            lambda run: _step(task, run, run.steps, key, run.episodes < stop),
-            run,
+    if task.agent.learns_in_updates:
+        # One clock for the batch keeps warm-up, update periods and replay positions unbatched.
+        now = batch_max(run.steps)
+        return _advance_in_cycles(task, run, now, now + amount, key)
+    if task.unit == "step":
+        return repeat_in_chunks(
+            amount, lambda _, active, run: _step(task, run, run.steps, key, active), run
         )
-    if not task.agent.learns_in_updates:
-        return jax.lax.fori_loop(0, amount, lambda _, run: _step(task, run, run.steps, key), run)
-    # One clock for the batch keeps warm-up, update periods and replay positions unbatched.
-    now = batch_max(run.steps)
-    return jax.lax.fori_loop(now, now + amount, lambda step, run: _step(task, run, step, key), run)
+    stop = run.episodes + amount
+    return repeat_while(
+        lambda run: run.episodes < stop,
+        lambda run: _step(task, run, run.steps, key, run.episodes < stop),
+        run,
+    )
 
 
 def reopen(task: Task, run: Run) -> Run:
     """Go on with a restored run whose simulator is lost, from a new episode."""
     return run._replace(
         agent=task.agent.interrupt(run.agent, task.env, batch_max(run.steps)),
-        episode=_first_episode(task, jax.random.fold_in(run.stream(RESTARTING), run.steps)),
+        episode=_first_episode(task, fold_in(run.stream(RESTARTING), run.steps)),
         calibration=run.calibration and run.calibration.forget_episode(),
     )
 
@@ -116,23 +132,90 @@ def current_agent(task: Task, run: Run) -> Agent:
 
 
 def _stream(seed: Array, purpose: int) -> Array:
-    return jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), purpose)
+    return fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), purpose)
 
 
 def _first_episode(task: Task, key: Array) -> Episode:
     return strongly_typed(Episode(*task.env.reset(key), age=jnp.int32(0), score=jnp.zeros(())))
 
 
-def _step(task: Task, run: Run, step: Array, stream: Array, active: Array | bool = True) -> Run:
+def _advance_in_cycles(task: Task, run: Run, now: Array, stop: Array, key: Array) -> Run:
+    """Chunks of cycles. A chunk ends where the target is copied, so no step has to ask."""
+    _, period, _, target_period = task.agent.update_schedule()
+    between_chunks = target_period if (target_period or 0) >= _SHORTEST_CHUNK else None
+    steps = ceil_div(between_chunks, max(between_chunks // CHUNK, 1)) if between_chunks else CHUNK
+    cycles = ceil_div(steps + period - 1, period) if _is_counted(task) else None
+
+    def chunk(carry: tuple[Array, Run]) -> tuple[Array, Run]:
+        now, run = carry
+        size = stop - now
+        if between_chunks:
+            size = jnp.minimum(size, between_chunks - now % between_chunks)
+        if cycles:
+            size = jnp.where(on_cpu(), size, jnp.minimum(size, cycles * period - now % period))
+
+        def cycle(number: Array, active: Scalar, run: Run) -> Run:
+            first = now - now % period + number * period
+            return _cycle(task, run, first, now, now + size, key, active)
+
+        run = repeat((now % period + size - 1) // period + 1, cycle, run, cycles)
+        if between_chunks:
+            run = _copy_target(task, run, (now + size) % between_chunks == 0)
+        return now + size, run
+
+    return jax.lax.while_loop(lambda carry: carry[0] < stop, chunk, (now, run))[1]
+
+
+def _cycle(
+    task: Task, run: Run, first: Array, start: Array, stop: Array, key: Array, active: Scalar
+) -> Run:
+    """The step `first`, which learns, and those up to the next that does: all within start:stop."""
+    _, period, _, target_period = task.agent.update_schedule()
+
+    def steps_from(step: Array, learns: bool) -> Turn[Run]:
+        def take(offset: Array, active: Scalar, run: Run) -> Run:
+            # An inactive step still reads and rewrites its row of replay, which has to exist.
+            now = jnp.clip(step + offset, start, stop - 1)
+            run = _step(task, run, now, key, active, learns)
+            if target_period and target_period < _SHORTEST_CHUNK:
+                run = _copy_target(task, run, ((now + 1) % target_period == 0) & active)
+            return run
+
+        return take
+
+    if period == 1:
+        return steps_from(first, True)(jnp.int32(0), active, run)
+    is_counted, second = _is_counted(task), jnp.maximum(first + 1, start)
+    is_due = jnp.int32((start <= first) & (first < stop))
+    run = repeat(is_due, steps_from(first, True), run, 1 if is_counted else None)
+    others = jnp.minimum(period, stop - first) - (second - first)
+    if task.env.is_pure and not is_counted:
+        return repeat_in_chunks(others, steps_from(second, False), run)
+    return repeat(others, steps_from(second, False), run, period - 1 if is_counted else None)
+
+
+def _is_counted(task: Task) -> bool:
+    """Whether an accelerator always takes whole cycles. A simulator's step cannot be masked."""
+    return task.env.is_pure and task.agent.update_schedule().period <= _LONGEST_CYCLE
+
+
+def _copy_target(task: Task, run: Run, is_due: Array) -> Run:
+    return run._replace(agent=task.agent.copy_target(run.agent, is_due))
+
+
+def _step(
+    task: Task, run: Run, step: Array, stream: Array, active: Scalar, learns: bool = False
+) -> Run:
     """Act, send, learn, receive, observe. A run that is not `active` changes nothing."""
     agent, env, episode = current_agent(task, run), task.env, run.episode
-    keys = branch(jax.random.fold_in(stream, step), 6)
+    keys = branch(fold_in(stream, step), 6)
     act_key, env_key, learn_key, noise_key, observe_key, reset_key = keys
 
     decision = agent.act(run.agent, env, episode.observation, step, act_key)
     pending = env.send(episode.env, decision.action, env_key)
-    if agent.learns_in_updates:
-        pending, run, step = _learn_meanwhile(agent, task, run, pending, step, learn_key)
+    if learns:
+        update = Update(step, jnp.int32(0), learn_key, active)
+        pending, run, step = _learn_meanwhile(agent, task, run, pending, update)
     env_state, outcome = env.receive(pending)
 
     over = (outcome.over | (episode.age + 1 >= env.time_limit)) & active
@@ -159,7 +242,7 @@ def _step(task: Task, run: Run, step: Array, stream: Array, active: Array | bool
     )
     return run._replace(
         agent=agent.observe(run.agent, env, transition, decision.memo, step, observe_key),
-        episode=following if active is True else select(active, following, episode),
+        episode=select(active, following, episode),
         steps=run.steps + jnp.int32(active),
         episodes=run.episodes + over,
         returns=run.returns.add(score, over),
@@ -168,27 +251,28 @@ def _step(task: Task, run: Run, step: Array, stream: Array, active: Array | bool
 
 
 def _learn_meanwhile(
-    agent: Agent, task: Task, run: Run, pending: Any, step: Array, key: Array
+    agent: Agent, task: Task, run: Run, pending: Any, update: Update
 ) -> tuple[Any, Run, Array]:
-    """Make this step's updates. `pending` and `step` come back unchanged, but only after them.
+    """Make this step's updates. `pending` and the step come back unchanged, but only after them.
 
     XLA orders work by data alone. Were the next write to replay not made to wait for these reads,
     it would copy the whole buffer; and a host simulator would not step while the device trains.
     """
 
-    def update(carry: tuple[Array, Any, dict[str, Mean]]) -> tuple[Array, Any, dict[str, Mean]]:
-        index, state, means = carry
-        state, seen = agent.learn(state, task.env, step, index, jax.random.fold_in(key, index))
-        return (
-            index + 1,
-            state,
-            {name: means[name].add(x, ~jnp.isnan(x)) for name, x in seen.items()},
-        )
+    def learn(number: Array, active: Scalar, carry: Any) -> tuple[Array, Any, dict[str, Mean]]:
+        done, state, means = carry
+        own = Update(update.step, number, fold_in(update.key, number), active)
+        state, seen = agent.learn(state, task.env, own)
+        means = {name: means[name].add(x, active & ~jnp.isnan(x)) for name, x in seen.items()}
+        return done + jnp.int32(active), state, means
 
-    on_host = not task.env.is_pure  # then `pending` is a handle of non-negative integers
-    count = agent.updates(step) + (batch_max(jnp.minimum(pending.min(), 0)) if on_host else 0)
+    schedule, on_host = agent.update_schedule(), not task.env.is_pure
+    count = jnp.where(update.active & (update.step >= schedule.first), schedule.calls, 0)
+    if on_host:  # `pending` is a handle of non-negative integers
+        count += batch_max(jnp.minimum(pending.min(), 0))
     first = jnp.int32(0), run.agent, run.diagnostics
-    done, state, diagnostics = jax.lax.while_loop(lambda carry: carry[0] < count, update, first)
+    done, state, diagnostics = repeat(count, learn, first, None if on_host else schedule.calls)
+    done, state = jax.lax.optimization_barrier((done, state))
     zero = done - count
     run = run._replace(agent=state, diagnostics=diagnostics)
-    return pending + zero if on_host else pending, run, step + zero
+    return pending + zero if on_host else pending, run, update.step + zero

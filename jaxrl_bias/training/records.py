@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxrl_bias.core.control import only_if, select
 from jaxrl_bias.core.errors import require
+from jaxrl_bias.core.randomness import fold_in
 from jaxrl_bias.core.settings import Scalar
 from jaxrl_bias.training.loop import MEASURING, Run, current_agent
 from jaxrl_bias.training.runnable import Metrics, in_order
@@ -89,7 +90,7 @@ def _missing_if(diverged: Array, metrics: Metrics) -> Metrics:
 
 def _measure(task: Task, run: Run, evaluated: Scalar) -> Metrics:
     agent = current_agent(task, run)
-    key = jax.random.fold_in(run.stream(MEASURING), run.steps)
+    key = fold_in(run.stream(MEASURING), run.steps)
     metrics = task.errors(agent, run.agent, evaluated, key) | _averages(run)
     adapted = {f"adapted_{name}": getattr(agent.rule, name) for name in agent.rule.adapts}
     return metrics | jax.tree.map(jnp.float32, adapted)

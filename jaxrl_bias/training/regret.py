@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
 
-from jaxrl_bias.core.control import batch_max
+from jaxrl_bias.core.control import batch_max, repeat_while
 from jaxrl_bias.core.settings import Scalar
 from jaxrl_bias.envs.finite import Solved
 
@@ -105,11 +105,12 @@ def _sweep(chain: Chain, next_state: Array, last: Array, steps: Array) -> Array:
     def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, total, _ = carry
         longer = chain.gaps + (chain.moves * total[next_state]).sum((1, 2))
-        return count + 1, longer, (longer != total).any()
+        longer = jnp.where(count < steps, longer, total)
+        return count + 1, longer, (longer != total).any() & (count < steps) & (steps <= MOST_SWEEPS)
 
     # With too many steps every run is missing, and not just those whose policies never settle.
     first = jnp.int32(0), jnp.broadcast_to(last, chain.gaps.T.shape).T, steps <= MOST_SWEEPS
-    _, total, _ = jax.lax.while_loop(lambda carry: (carry[0] < steps) & carry[2], step, first)
+    _, total, _ = repeat_while(lambda carry: carry[2], step, first)
     return jnp.where(steps <= MOST_SWEEPS, total, jnp.nan)
 
 

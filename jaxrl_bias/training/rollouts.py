@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_bias.agents.base import Agent, Decision
-from jaxrl_bias.core.control import accumulate_back, batch_max, select, strongly_typed
-from jaxrl_bias.core.randomness import branch
+from jaxrl_bias.core.control import CHUNK, accumulate_back, repeat_while, select, strongly_typed
+from jaxrl_bias.core.randomness import branch, fold_in
 from jaxrl_bias.envs.base import Environment, Outcome
 
 NEGLIGIBLE = 1e-4  # a return is whole once the next reward would weigh less than this
-MAX_TAIL = 20_000  # steps; reaches NEGLIGIBLE for discounts up to 0.9995
+MAX_TAIL = 400 * CHUNK  # 20,000 steps, which reach NEGLIGIBLE for discounts up to 0.9995
 
 
 class Position(NamedTuple):
@@ -41,15 +41,14 @@ class Player(NamedTuple):
 
         def step(carry: tuple[Array, Position, Array, Array]) -> tuple[Array, Any, Array, Array]:
             t, position, score, over = carry
-            act_key, env_key = branch(jax.random.fold_in(key, t), 2)
+            act_key, env_key = branch(fold_in(key, t), 2)
             action = self._decide(position, True, act_key).action
             position, outcome = self._move(position, action, env_key)
-            return t + 1, position, score + jnp.where(over, 0, outcome.score), over | outcome.over
+            score += jnp.where(over, 0, outcome.score)
+            return t + 1, position, score, over | outcome.over | (t + 1 >= limit)
 
         first = jnp.int32(0), self._reset(reset_key), jnp.zeros(()), jnp.bool(False)
-        _, last, score, _ = jax.lax.while_loop(
-            lambda carry: (carry[0] < limit) & batch_max(~carry[3]), step, first
-        )
+        _, last, score, _ = repeat_while(lambda carry: ~carry[3], step, first, self.env.is_pure)
         self.env.close(last.env)
         return score
 
@@ -80,7 +79,7 @@ class Player(NamedTuple):
 
         def step(carry: tuple[Position, Array, Array], t: Array) -> tuple[Any, Any]:
             position, age, weight = carry  # of this step's reward, in the last scored pair's return
-            act_key, env_key, restart_key = branch(jax.random.fold_in(key, t), 3)
+            act_key, env_key, restart_key = branch(fold_in(key, t), 3)
             action, bonus, _ = self._decide(position, False, act_key)
             after, outcome = self._move(position, action, env_key)
             copy = position if env.is_pure else None
@@ -110,7 +109,7 @@ class Player(NamedTuple):
 
         def step(carry: tuple[Array, Position, Array, Array]) -> tuple[Array, Any, Array, Array]:
             t, position, weight, total = carry
-            act_key, env_key = branch(jax.random.fold_in(key, t), 2)
+            act_key, env_key = branch(fold_in(key, t), 2)
             action, bonus, _ = self._decide(position, False, act_key)
             if first_action is not None:
                 action, bonus = select(t == 0, (first_action, 0.0), (action, bonus))
@@ -120,10 +119,11 @@ class Player(NamedTuple):
             weight = jnp.where(outcome.terminated | (weight < NEGLIGIBLE), 0, weight)
             return t + 1, position, weight, total
 
-        _, last, weight, total = jax.lax.while_loop(
-            lambda carry: (carry[0] < MAX_TAIL) & batch_max(carry[2] > 0),
+        _, last, weight, total = repeat_while(
+            lambda carry: (carry[0] < MAX_TAIL) & (carry[2] > 0),
             step,
             (jnp.int32(0), position, jnp.float32(weight), jnp.zeros(())),
+            self.env.is_pure,
         )
         return last, jnp.where(weight > 0, jnp.nan, total)
 
@@ -134,7 +134,6 @@ class Player(NamedTuple):
         parameters = self.agent.parameters(self.state)
         return self.agent.policy(parameters, self.env, position.observation, greedy, key)
 
-    @jax.jit  # a game takes seconds to trace, and four loops play it
     def _move(self, position: Position, action: Array, key: Array) -> tuple[Position, Outcome]:
         state, outcome = self.env.receive(self.env.send(position.env, action, key))
         return Position(state, outcome.observation), outcome

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -43,6 +44,10 @@ class Runnable(Settings):
     def footprint(self, state: Any) -> Footprint:
         """From the shapes of a state."""
         raise NotImplementedError
+
+    def metric_shapes(self, state: Any) -> Metrics:
+        """Of what `measure` gives, from the shapes of a state."""
+        return jax.eval_shape(type(self).measure, self, state, True, True)[1]
 
     @property
     def is_pure(self) -> bool:

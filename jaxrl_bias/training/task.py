@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -18,7 +19,7 @@ from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.envs.finite import Solved
 from jaxrl_bias.rules.shapes import check_shapes
 from jaxrl_bias.training import loop, records, regret
-from jaxrl_bias.training.evaluation import EVALUATED, Evaluation, evaluate
+from jaxrl_bias.training.evaluation import Evaluation, evaluate, evaluated_metrics
 from jaxrl_bias.training.exact import acting_values, exact_metrics
 from jaxrl_bias.training.loop import Run
 from jaxrl_bias.training.runnable import Footprint, Metrics, Runnable
@@ -49,6 +50,15 @@ class Task(Runnable):
     def measure(self, state: Run, recorded: Scalar, evaluated: Scalar) -> tuple[Run, Metrics]:
         return records.record(self, state, recorded, evaluated)
 
+    def metric_shapes(self, state: Run) -> Metrics:
+        """Rollouts take seconds to trace, and each of their metrics is known to be one number."""
+        number: Any = jax.ShapeDtypeStruct((), jnp.float32)
+        unevaluated = self.replace(evaluation=Evaluation(episodes=0))
+        shapes = Runnable.metric_shapes(unevaluated, state)
+        for name in self.evaluated_metrics():
+            require(name not in shapes, f"the metric name {name!r} is taken")
+        return shapes | dict.fromkeys(self.evaluated_metrics(), number)
+
     def errors(self, agent: Agent, state: Any, evaluated: Scalar, key: Array) -> Metrics:
         """The metrics against the truth, of `agent` as it has adapted and its own `state`."""
         if not self.evaluation.episodes:
@@ -72,7 +82,7 @@ class Task(Runnable):
         sizes = [name for name in _SIZES if name in field_hints(type(self.agent))]
         return Footprint(
             update=self.agent.update_bytes(state.agent, self.env),
-            cpu_runs=self.agent.cpu_runs,
+            cpu_runs=self.agent.cpu_runs(),
             size_settings=", ".join([*sizes, "members", "atoms"]),
             measuring=self._measuring_bytes(state),
             compiling=(6 if self.agent.learns_in_updates else 1) * 10**8,
@@ -98,7 +108,7 @@ class Task(Runnable):
         return records.totals(state)
 
     def evaluated_metrics(self) -> tuple[str, ...]:
-        return EVALUATED if self.evaluation.episodes else ()
+        return evaluated_metrics(self.agent) if self.evaluation.episodes else ()
 
     def keep_records(
         self, state: Run, metrics: Metrics, totals: Any, recorded: Array, evaluated: Array
@@ -106,7 +116,7 @@ class Task(Runnable):
         return records.keep_records(self, state, metrics, totals, recorded, evaluated)
 
     def first_update(self) -> int:
-        return self.agent.first_update()
+        return self.agent.update_schedule().first
 
     def skip(self, state: Run, amount: int) -> Run:
         return state._replace(steps=state.steps + amount)
@@ -119,6 +129,8 @@ class FiniteTask(Task):
     """An agent whose errors are measured against a finite MDP's exact Q*."""
 
     env: Solved
+
+    metric_shapes = Runnable.metric_shapes
 
     def errors(self, agent: Agent, state: Any, evaluated: Scalar, key: Array) -> Metrics:
         table = agent.table(state, self.env)
@@ -141,7 +153,7 @@ class FiniteTask(Task):
         state = transition.observation
         start = sum(jnp.int32(state >= start) for start in self.env.shown_starts[1:])
         kind = 2 * start + self.env.truth.optimal[state, transition.action]
-        return counts.add(kind, transition.age == 0, transition.over)
+        return counts.add(kind, (transition.age == 0) & transition.active, transition.over)
 
     def _measuring_bytes(self, state: Run) -> int:
         return regret.working_bytes(self.env)
