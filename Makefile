@@ -1,11 +1,14 @@
 # make demo                        set up, run the demo, and say where its report is
 # make meta_chain SEEDS=100000     any file in experiments/; also STEPS, EPISODES, OUT and ARGS
+# make check-device                is this GPU or TPU right, and how fast? Under eight minutes
 # make test | lint | bench | test-learning
 # make test-floors                 some of the tests, on the oldest libraries that are allowed
+# make test-h100 | launches        the programs, compiled for an H100 on Linux with no GPU at hand
 # make test-bundled                every experiment, shortened; test-bundled-both, on each JAX supported
 #
-# Set-up makes .venv, with CUDA JAX if there is an NVIDIA GPU. ACCELERATOR=cpu|cuda|tpu overrides
-# that, and VENV=/path/to/env installs into an environment that you already have, JAX and all.
+# Set-up makes .venv, with the CUDA JAX that an NVIDIA GPU's driver supports if there is one.
+# ACCELERATOR=cpu|cuda|cuda12|cuda13|tpu overrides that, and VENV=/path/to/env installs into an
+# environment that you already have, JAX and all.
 
 PYTHON ?= python3
 NEWER_PYTHON ?= python3.12
@@ -18,14 +21,18 @@ endif
 
 PY := "$(VENV)/bin/python"
 STAMP := $(VENV)/.jaxrl_bias
-EXTRAS := dev,$(ACCELERATOR)
+# CUDA 13 needs driver 580 and a card of compute capability 7.5. CUDA 12 serves the older ones.
+CUDA = $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F', ' '$$1 + 0 < 580 || $$2 + 0 < 7.5 { old = 1 } END { print old || !NR ? "cuda12" : "cuda13" }')
+EXTRAS := dev,$(if $(filter cuda,$(ACCELERATOR)),$(CUDA),$(ACCELERATOR))
 EXTRAS := $(EXTRAS:%,cpu=%)
 EXPERIMENTS := $(basename $(notdir $(wildcard experiments/*.toml)))
 ON_ENVPOOL := $(basename $(notdir $(shell grep -il '"envpool/' experiments/*.toml)))
 OPTIONS = $(if $(SEEDS),--seeds "$(SEEDS)") $(if $(STEPS),--steps "$(STEPS)") \
 	$(if $(EPISODES),--episodes "$(EPISODES)") $(if $(OUT),--out "$(OUT)") $(ARGS)
+FOR_H100 = JAX_PLATFORMS=cpu PYTHONPATH="$(VENV)/plugin" $(PY)
 
-.PHONY: help setup setup-envpool test test-floors test-learning test-bundled test-bundled-both lint bench $(EXPERIMENTS)
+.PHONY: help setup setup-envpool check-device launches test test-h100 test-floors test-learning test-bundled test-bundled-both lint bench $(EXPERIMENTS)
 
 help:
 	@sed -n 's/^# \{0,1\}//p' Makefile
@@ -47,6 +54,15 @@ test-floors:
 	.venv-floors/bin/python -m pytest -n 2 $(patsubst %,tests/test_%.py,formats own_files report selections studies) \
 		tests/test_processes.py::test_a_run_ends_with_a_table_and_a_report_and_compiles_only_once
 
+test-h100: $(STAMP)-plugin
+	$(FOR_H100) -m pytest -m h100 -n 2 tests/test_h100.py $(ARGS)
+
+launches: $(STAMP)-plugin $(STAMP)-peers
+	@$(FOR_H100) -m benchmarks.launches
+
+check-device: setup
+	@$(PY) -m benchmarks.check_device
+
 test-learning: setup-envpool
 	$(PY) -m pytest -m learning -s $(ARGS)
 
@@ -64,13 +80,20 @@ lint: setup
 	$(PY) -m mypy
 	"$(VENV)/bin/lint-imports"
 
-bench: $(STAMP)-peers
+bench: $(STAMP)-peers $(STAMP)-envpool
 	@$(PY) -m benchmarks $(ARGS)
 
 setup: $(STAMP)-$(EXTRAS)
 setup-envpool: $(STAMP)-envpool
 
 $(STAMP)-envpool $(STAMP)-peers: | setup
+
+# JAX's CUDA compiler without CUDA's libraries, in a folder that no other target sees.
+$(STAMP)-plugin: pyproject.toml | setup
+	version=$$($(PY) -c "import jax; print(jax.__version__)") && \
+	$(PY) -m pip install --quiet --no-deps --upgrade --target "$(VENV)/plugin" \
+		jax-cuda12-pjrt==$$version jax-cuda12-plugin==$$version nvidia-cuda-nvcc-cu12
+	@touch "$@"
 
 $(STAMP)-%: pyproject.toml | $(VENV)/bin/python
 	$(PY) -m pip --version >/dev/null 2>&1 || $(PY) -m ensurepip

@@ -1,5 +1,9 @@
-"""Print JAX's backend. A process of its own, so that the driver holds no GPU memory."""
+"""Print JAX's devices. A process of its own, so that the driver holds no GPU memory."""
+
+import json
 
 import jax
 
-print(jax.default_backend())
+from jaxrl_bias.engine import devices
+
+print(json.dumps({"backend": jax.default_backend(), "devices": devices.describe()}))

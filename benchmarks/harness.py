@@ -1,13 +1,18 @@
 """Each measurement is a fresh process with an empty compilation cache."""
 
+import functools
 import json
+import math
 import os
+import platform
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,9 +65,43 @@ def experiment_file(document: dict[str, Any]) -> Iterator[Path]:
         yield path
 
 
-def ours(document: dict[str, Any], way: str = "command", untimed: float = 0.0) -> Speed:
+def ours(document: dict[str, Any], way: str = "command", seconds: float = math.inf) -> Speed:
     with experiment_file(document) as path:
-        return speed("ours", way, path, untimed)
+        return speed("ours", way, path, seconds)
+
+
+@functools.cache
+def machine() -> dict[str, str]:
+    """JAX's back end and devices."""
+    return json.loads(python("benchmarks.backend").output.splitlines()[-1])
+
+
+def heading() -> str:
+    installed = {d.name.lower().replace("_", "-"): d.version for d in metadata.distributions()}
+    names = "jaxrl-bias", "jax", "rejax", "sb3-contrib", "torch"
+    versions = ", ".join(f"{name} {installed[name]}" for name in names if name in installed)
+    return f"{machine()['devices']}, {_processor()}, Python {platform.python_version()}, {versions}"
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    names = re.findall(
+        r"(?:model name|cpu family)\s*: (.*)", info.read_text() if info.exists() else ""
+    )
+    return ", family ".join(names[1::-1]) or platform.processor()
+
+
+def verdict(target: float | None, is_met: bool) -> str:
+    return "" if target is None else f"{target:g}×{'' if is_met else ' **missed**'}"
+
+
+def at_least(ratio: float, must: float | None, aim: float | None) -> list[str]:
+    """The cells of a ratio and its two targets."""
+    return [f"**{ratio:.2f}×**", *(verdict(t, ratio >= (t or 0)) for t in (must, aim))]
+
+
+def at_most(ratio: float, must: float | None, aim: float | None) -> list[str]:
+    return [f"**{ratio:.2f}×**", *(verdict(t, ratio <= (t or 0)) for t in (must, aim))]
 
 
 def table(title: str, *columns: str) -> None:

@@ -1,35 +1,39 @@
 """Time an experiment's training, with every metric on, through one of the ways in.
 
-python -m benchmarks.ours command|run|train EXPERIMENT [UNTIMED_SHARE]
+python -m benchmarks.ours command|run|train EXPERIMENT SECONDS
 
 `command` is the command line's own path, `run` is `jb.run` in a plain Python process, and `train`
-is `jb.train` under the user's own jit and vmap.
+is `jb.train` under the user's own jit and vmap. The first two stop after SECONDS, which may be inf.
 """
 
 import json
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from typing import Any
 
 import jaxrl_bias as jb
 from jaxrl_bias.cli import startup
 
 
-def through_the_engine(path: str, untimed: float) -> dict[str, float]:
-    marks = [(0.0, 0.0)]
-    began = []
+class Enough(Exception):
+    """Training has been timed for as long as was asked."""
+
+
+def through_the_engine(path: str, limit: float) -> dict[str, float]:
+    marks, began = [], []
 
     def note(progress: Any) -> None:
         began.append(time.perf_counter() - progress.seconds)
-        marks.append((progress.done, progress.seconds))
+        marks.append(progress)
+        if progress.seconds > limit:
+            raise Enough
 
     run, called = jb.run, time.perf_counter()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, suppress(Enough):
         run(path, out=folder, report=False, progress=note)
-    work, seconds = marks[-1]
-    skipped, after = next(mark for mark in marks if mark[0] >= untimed * work)
-    return {"rate": (work - skipped) / (seconds - after), "compile": began[0] - called}
+    return {"rate": marks[-1].done / marks[-1].seconds, "compile": began[0] - called}
 
 
 def through_train(path: str) -> dict[str, float]:
@@ -61,12 +65,12 @@ def through_train(path: str) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    way, path, untimed = [*sys.argv[1:], "0"][:3]
+    way, path, seconds = sys.argv[1:]
     if way == "command":
         startup.start_process()
         startup.start_jax()
     print(
         json.dumps(
-            through_train(path) if way == "train" else through_the_engine(path, float(untimed))
+            through_train(path) if way == "train" else through_the_engine(path, float(seconds))
         )
     )

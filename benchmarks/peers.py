@@ -47,7 +47,7 @@ def rejax_speed(name: str, seeds: int, steps: int, fast_sample: bool) -> dict[st
         return state.global_step
 
     # The first of three equal stretches fills the replay, and is not timed.
-    algorithm = _rejax_algorithm(name, steps // 2).replace(eval_callback=note_the_time)
+    algorithm = rejax_algorithm(name, steps // 2).replace(eval_callback=note_the_time)
 
     def train(key: Any) -> Any:
         state, _ = algorithm.train(key)
@@ -66,7 +66,7 @@ def rejax_speed(name: str, seeds: int, steps: int, fast_sample: bool) -> dict[st
     return {"rate": seeds * steps / (clock[-1] - clock[0]), "compile": compiling}
 
 
-def _rejax_algorithm(name: str, stretch: int) -> Any:
+def rejax_algorithm(name: str, stretch: int) -> Any:
     import flax.linen as nn
     import gymnax
     import rejax

@@ -58,21 +58,22 @@ def step(learner: Learner, key: Array, epsilon: float) -> Learner:
     )
 
 
-def main(members: int, seeds: int, steps: int, epsilon: float = 1.0) -> None:
-    def train(key: Array) -> Array:
-        start_key, key = jax.random.split(key)
-        table = jnp.zeros((members, *LEGAL.shape))
-        first = Learner(
-            table, table, jnp.zeros(len(LEGAL)), jax.random.randint(start_key, (), 0, CHAINS)
-        )
-        last, _ = jax.lax.scan(
-            lambda *now: (step(*now, epsilon), None), first, jax.random.split(key, steps)
-        )
-        return last.q[:, :CHAINS, 0].mean(0)
+def train(key: Array, members: int, steps: int, epsilon: float = 1.0) -> Array:
+    start_key, key = jax.random.split(key)
+    table, start = jnp.zeros((members, *LEGAL.shape)), jax.random.randint(start_key, (), 0, CHAINS)
+    first = Learner(table, table, jnp.zeros(len(LEGAL)), start)
+    last, _ = jax.lax.scan(
+        lambda *now: (step(*now, epsilon), None), first, jax.random.split(key, steps)
+    )
+    return last.q[:, :CHAINS, 0].mean(0)
 
+
+def main(members: int, seeds: int, steps: int, epsilon: float = 1.0) -> None:
     keys = jax.random.split(jax.random.key(0), seeds)
     began = time.perf_counter()
-    compiled = jax.jit(jax.vmap(train)).lower(keys).compile()
+    compiled = (
+        jax.jit(jax.vmap(lambda key: train(key, members, steps, epsilon))).lower(keys).compile()
+    )
     ready = time.perf_counter()
     compiled(keys).block_until_ready()
     print(

@@ -23,5 +23,5 @@ class PlainTorso(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for features, kernel, stride in CONVOLUTIONS["frames"]:
-            x = nn.relu(nn.Conv(features, (kernel, kernel), stride, "VALID")(x))
+            x = nn.relu(nn.Conv(features, (kernel, kernel), stride, "VALID", precision="high")(x))
         return x

@@ -1,5 +1,9 @@
 """Waves sized for an accelerator, precision, and what a CPU gets with no set-up."""
 
+import os
+import subprocess
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -147,3 +151,20 @@ def test_atoms_are_sorted_and_differentiable_at_any_size(size):
     gradient = jax.grad(lambda x: ranking.sort(x) @ jnp.arange(size, dtype=float))(x[0, 0])
     np.testing.assert_array_equal(gradient, x[0, 0].argsort(kind="stable").argsort())
     assert jnp.isnan(ranking.sort(jnp.array(x[0, 0]).at[2].set(jnp.nan))).any()
+
+
+@pytest.mark.parametrize(
+    ("cards", "extra"),
+    [
+        ("580.65.06, 9.0", "cuda13"),
+        ("575.57.08, 9.0", "cuda12"),
+        ("590.44, 12.0\n590.44, 7.0", "cuda12"),
+    ],
+)
+def test_set_up_picks_the_cuda_that_the_driver_supports(write, cards, extra):
+    smi = write("bin/nvidia-smi", f"#!/bin/sh\necho '{cards}'\n")
+    smi.chmod(0o755)
+    environment = {"PATH": f"{smi.parent}:{os.environ['PATH']}"}
+    make = ["make", "--dry-run", "--always-make", "setup"]
+    said = subprocess.check_output(make, cwd=Path(__file__).parents[1], env=environment, text=True)
+    assert f".[dev,{extra}]" in said

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 from jax.custom_batching import custom_vmap
 from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
 
 from jaxrl_bias.core.control import batch_max, when
 from jaxrl_bias.core.errors import UserError, match_name, require
@@ -225,9 +226,16 @@ def _on_host(
             lambda x, s: np.asarray(x, s.dtype).reshape(batch + s.shape), results, shapes
         )
 
+    def in_place(context: Any, outputs: Any, *arguments: Any) -> None:
+        # Copies, since XLA reuses its buffers while a simulator may still read an action.
+        results = flat(*(np.asarray(x).copy() for x in arguments))
+        jax.tree.map(lambda output, x: np.copyto(np.asarray(output), x), outputs, results)
+
     @custom_vmap
     def call(*arguments: Array) -> Any:
         batched = jax.tree.map(lambda s: jax.ShapeDtypeStruct(batch + s.shape, s.dtype), shapes)
+        if jax.default_backend() == "cpu":  # whose buffers are the host's, at a tenth of the cost
+            return buffer_callback(in_place, batched, has_side_effect=True)(*arguments)
         return io_callback(flat, batched, *arguments)
 
     @call.def_vmap

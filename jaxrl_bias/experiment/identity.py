@@ -90,5 +90,6 @@ def _traced(runnable: Runnable) -> tuple[str, bool]:
 
 
 def _calls_our_own_code(equation: Any) -> bool:
-    function = getattr(equation.params.get("callback"), "callback_func", None)
+    callback = equation.params.get("callback")
+    function = getattr(callback, "callback_func", callback)
     return str(getattr(function, "__module__", "")).startswith("jaxrl_bias.")

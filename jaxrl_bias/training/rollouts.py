@@ -65,7 +65,13 @@ class Player(NamedTuple):
             jax.random.split(key, parts)
         )
         part, step = jnp.nonzero(is_scored, size=steps) if parts > 1 else (0, slice(None))
-        return jax.tree.map(lambda x: x[part, step], pairs)
+        pairs = jax.tree.map(lambda x: x[part, step], pairs)
+        if pairs.positions is None:
+            return pairs
+        # Only the pairs that were kept, and many at a time.
+        visited = pairs.positions.observation, pairs.actions
+        values, members = jax.lax.map(lambda pair: self._values(*pair), visited, batch_size=CHUNK)
+        return pairs._replace(values=values, members=members)
 
     def continuation(self, position: Position, action: Array, wanted: Array, key: Array) -> Array:
         """Another return of a visited pair, independent of the first. Zero unless `wanted`."""
@@ -83,7 +89,8 @@ class Player(NamedTuple):
             action, bonus, _ = self._decide(position, False, act_key)
             after, outcome = self._move(position, action, env_key)
             copy = position if env.is_pure else None
-            pair = Pairs(copy, action, *self._values(position, action), returns=outcome.reward)
+            values: Any = (None, None) if copy else self._values(position.observation, action)
+            pair = Pairs(copy, action, values[0], values[1], outcome.reward)
             is_scored, discount = age < limit, jnp.where(outcome.terminated, 0.0, env.discount)
             following = (
                 Position(*env.restart(after.env, after.observation, outcome.over, restart_key)),
@@ -138,9 +145,9 @@ class Player(NamedTuple):
         state, outcome = self.env.receive(self.env.send(position.env, action, key))
         return Position(state, outcome.observation), outcome
 
-    def _values(self, position: Position, action: Array) -> tuple[Array, Array]:
+    def _values(self, observation: Array, action: Array) -> tuple[Array, Array]:
         """The acting value of a pair, and each member's."""
-        pair = self.state, self.env, position.observation, action
+        pair = self.state, self.env, observation, action
         if self.agent.rule.members == 1:
             value = self.agent.value(*pair)
             return value, value[None]
