@@ -66,7 +66,8 @@ def test_an_accelerator_fills_each_chunk_with_inactive_turns(in_chunks):
 )
 def test_chunks_change_no_result(in_chunks, agent, env, options):
     def train():
-        return jb.train(agent, env, KEY, **{"steps": 157, "records": [5, 18, 100, 157]} | options)
+        given = {"steps": 157, "records": [5, 18, 100, 157]} | options
+        return jax.vmap(lambda key: jb.train(agent, env, key, **given))(jax.random.split(KEY))
 
     chex.assert_trees_all_close(in_chunks(train), train(), rtol=1e-4, atol=1e-6)
 
@@ -83,8 +84,8 @@ def test_chunks_change_no_result_of_the_one_state_task(in_chunks):
 @pytest.mark.parametrize("period", [10, 40])
 def test_the_target_is_copied_after_each_period(period):
     agent = DQN(target_period=period, **Q)
-    copied, _ = jb.train(agent, GRID, KEY, steps=80, records=1)
-    later, _ = jb.train(agent, GRID, KEY, steps=80 + period - 1, records=[33])
+    copied, _ = jb.train(agent, GRID, KEY, steps=81, records=1)
+    later, _ = jb.train(agent, GRID, KEY, steps=80 + period, records=[33])
     chex.assert_trees_all_close(later.agent.target, copied.agent.online.parameters, atol=1e-6)
     with pytest.raises(AssertionError):
         chex.assert_trees_all_close(later.agent.target, later.agent.online.parameters, atol=1e-4)

@@ -1,6 +1,7 @@
 """Waves sized for an accelerator, precision, and what a CPU gets with no set-up."""
 
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -49,6 +50,27 @@ def test_waves_are_sized_by_what_the_compiler_says(widths, monkeypatch, bytes_a_
     assert 8 < estimated < 64 and most // 2 <= resized <= most
 
 
+def stop(_):
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_enlarged_waves_resume_and_running_out_then_loses_nothing(widths, monkeypatch, caplog):
+    monkeypatch.setattr(Program, "needed_bytes", lambda _: 100 * widths[-1])
+    source = jb.Experiment(**TABLES, memory_gigabytes=3e-5)
+    with pytest.raises(KeyboardInterrupt):
+        jb.run(source, progress=stop)
+
+    def exhausted(program):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: while tuning")
+
+    with monkeypatch.context() as patch, pytest.raises(jb.UserError, match="ran out of memory"):
+        patch.setattr(Program, "compile", exhausted)
+        jb.run(source)
+    with caplog.at_level("INFO", "jaxrl_bias"):
+        jb.run(source, report=False)
+    assert widths[1:] == [64, 64] and "Resuming" in caplog.text and "again" not in caplog.text
+
+
 def run_out_of_memory(monkeypatch, is_too_much):
     advance = Wave.advance
 
@@ -88,6 +110,13 @@ def test_only_kept_curves_leave_the_device(widths, monkeypatch):
     dataset = run(seeds=20_000, records=10, curves_megabytes=0.1)
     kept = sum(curve.size for curve in dataset.data_vars.values() if "seed" in curve.dims)
     assert dataset.sizes["seed"] < 200 and kept < sum(fetched) < 2 * kept
+
+
+@pytest.mark.parametrize("game", ["Breakout", "Freeway", "Seaquest", "SpaceInvaders", "Asterix"])
+def test_only_asterix_has_a_loop_of_its_own_that_the_host_waits_for(game):
+    env, key = jb.envs.make(f"gymnax/{game}-MinAtar"), jax.random.key(0)
+    traced = jax.make_jaxpr(lambda key: env.send(env.reset(key)[0], 0, key))(key)
+    assert any(e.primitive.name == "while" for e in equations(traced.jaxpr)) == (game == "Asterix")
 
 
 def test_a_compiler_option_that_is_unknown_is_left_out(write, monkeypatch):

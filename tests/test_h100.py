@@ -49,10 +49,12 @@ def test_the_engines_program(name):
 
     for state in program.state_shapes():
         agent = state.run.agent
-        if name != "truly_ppo":  # which has neither a table nor a replay
-            buffer = agent.rows.rewards if hasattr(agent, "rows") else agent.updates
-            copies = [o for o in operations.walk() if o.is_copy and "jit(record)" not in o.scope]
-            assert [o.name for o in copies if o.elements and o.elements % buffer.size == 0] == []
+        if hasattr(agent, "rows"):  # a replay's other arrays are multiples of its rewards
+            buffers = [agent.rows.rewards, *jax.tree.leaves(getattr(agent, "priorities", ()))[:1]]
+        else:
+            buffers = [agent.updates, agent.acting] if hasattr(agent, "acting") else []
+        copies = [o for chunk in training for o in chunk.walk() if o.is_copy and o.elements]
+        assert not [o.name for o in copies for buffer in buffers if o.elements % buffer.size == 0]
 
     demands = (plan.demand_of(group, group.seeds) for group in program.groups)
     planned = sum(size.device for size in map(plan.wave_bytes, demands, program.shapes))

@@ -51,6 +51,19 @@ def test_blending_atoms_by_hand():
     assert (own + change).tolist() == [0.5, 6.5]
 
 
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_atoms_that_rounding_has_swapped_still_blend_to_the_right_mean(is_sorted):
+    rng, masses = np.random.default_rng(0), np.full(30, 1 / 30)
+
+    def nearly_sorted(size):
+        atoms = np.sort(rng.integers(0, 2, (500, size)), 1) + 1.0
+        return np.float32(atoms + 1e-7 * rng.integers(-2, 3, atoms.shape))
+
+    own, target = nearly_sorted(10), nearly_sorted(30)
+    change = jax.vmap(lambda x, z: blend(x, z, masses, 0.1, is_sorted))(own, target)
+    np.testing.assert_allclose(change.mean(1), 0.1 * (target.mean(1) - own.mean(1)), atol=1e-5)
+
+
 def test_tqc_without_truncation_is_averaged():
     rules = TQC(members=2, atoms=7, drop=0.0), Averaged(members=2)
     curves = [

@@ -124,18 +124,18 @@ class ActorCritic(ReplayAgent):
         self, state: ActorCriticState, env: Environment, update: Update
     ) -> tuple[ActorCriticState, Diagnostics]:
         """Some updates of the critics, and then one of the actor if it is due."""
-        critic_key, actor_key = branch(update.key, 2)
         replay, rows, count = self.replay(env), state.rows, self._updates_per_call()
 
-        def learn_critics(state: ActorCriticState, key: Array) -> tuple[ActorCriticState, Any]:
-            sample_key, key = branch(key, 2)
+        def learn_critics(state: ActorCriticState, index: Array) -> tuple[ActorCriticState, Any]:
+            sample_key, key, _ = branch(update.key(index), 3)
             steps = replay.draw(update.step, self.batch_size, sample_key)
             batch = replay.batch(rows, steps, env.discount)
             state, diagnostics = self._learn_critics(state, env, batch, key, update.active)
             return state, (batch.observation, diagnostics)
 
-        keys = jax.random.split(critic_key, count)
-        state, (observations, of_critics) = jax.lax.scan(learn_critics, state, keys)
+        indices = count * update.number + jnp.arange(count)
+        state, (observations, of_critics) = jax.lax.scan(learn_critics, state, indices)
+        *_, actor_key = branch(update.key(indices[-1]), 3)
         skipped = dict.fromkeys(self.actor_diagnostics, jnp.float32(jnp.nan))
 
         def learn_actor(_: Any, active: Scalar, carry: Any) -> Any:
@@ -146,7 +146,7 @@ class ActorCritic(ReplayAgent):
             state, of_actor = learn_actor(0, update.active, (state, skipped))
         else:
             done = update.step % self.actor_period * self.updates_per_step
-            is_due = (done + count * (update.number + 1)) % self.actor_period == 0
+            is_due = (done + indices[-1] + 1) % self.actor_period == 0
             state, of_actor = repeat(
                 jnp.int32(is_due & update.active), learn_actor, (state, skipped), 1
             )

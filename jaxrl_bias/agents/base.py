@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_bias.core.randomness import fold_in
 from jaxrl_bias.core.settings import Scalar, Settings
 from jaxrl_bias.core.tracing import bytes_of
 from jaxrl_bias.envs.base import Environment
@@ -36,8 +37,12 @@ class Update(NamedTuple):
 
     step: Array
     number: Array  # among this step's calls
-    key: Array
+    step_key: Array
     active: Scalar  # as a transition's
+
+    def key(self, index: Array | int = 0) -> Array:
+        """For this step's gradient update with that index."""
+        return fold_in(self.step_key, index)
 
     @classmethod
     def blank(cls) -> "Update":
@@ -51,7 +56,7 @@ class UpdateSchedule(NamedTuple):
     first: int = 0  # the earliest step
     period: int = 1  # the agent learns at the steps that this divides
     calls: int = 1  # of `learn`, at each such step
-    target_period: int | None = None  # steps between calls of `copy_target`
+    target_period: int | None = None  # `copy_target` follows the steps that this divides
 
 
 class Agent(Settings):

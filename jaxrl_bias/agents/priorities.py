@@ -30,13 +30,13 @@ class Priorities(NamedTuple):
         return self._replace(levels=tuple(x[:n] for x, n in zip(self.levels, nodes, strict=True)))
 
     def set(self, rows: Array, priorities: Array, active: Scalar = True) -> "Priorities":
-        priorities = select(active, priorities, self.levels[0][*jnp.divmod(rows, _BRANCHES)])
         levels, sums = [], priorities
         for level in self.levels:
             rows, branch = jnp.divmod(rows, _BRANCHES)
-            levels.append(level.at[rows, branch].set(sums))
+            levels.append(level.at[rows, branch].set(select(active, sums, level[rows, branch])))
             sums = levels[-1][rows].sum(1)  # summed afresh, so that rounding never builds up
-        return Priorities(tuple(levels), jnp.maximum(self.largest, priorities.max()))
+        largest = select(active, jnp.maximum(self.largest, priorities.max()), self.largest)
+        return Priorities(tuple(levels), largest)
 
     def draw(self, count: int, exponent: Scalar, key: Array) -> tuple[Array, Array]:
         """Rows in proportion to their priorities, and importance weights of at most 1."""

@@ -156,11 +156,12 @@ class Tabular(Agent):
         # Counts are set from what was read, not added to: XLA copies a table unless each write
         # depends on the reads before it.
         visits = state.visits[transition.observation] + jnp.int32(transition.active)
+        acting = select(transition.active, self.rule.act(values[pair]), state.acting[pair])
         return state._replace(
             values=values,
             lost=state.lost.at[cell].set(lost),
             updates=state.updates.at[cell].set(count),
-            acting=state.acting.at[pair].set(self.rule.act(values[pair])),
+            acting=state.acting.at[pair].set(acting),
             visits=state.visits.at[transition.observation].set(visits),
         )
 
@@ -228,10 +229,15 @@ def blend(own: Array, target: Array, masses: Array, rate: Scalar, is_sorted: boo
     among_targets = (
         jnp.cumsum(masses) - masses if is_sorted else ranking.mass_before(target, masses)
     )
-    below_own = sum_over_pairs(
-        lambda z, mass, x: jnp.where(z < x, mass, 0), (target, masses), [own]
+    # Rounding can swap atoms that have converged. Merged as they are, their masses would overlap.
+    own_order, target_order = (
+        ranking.running_max(own),
+        ranking.running_max(target) if is_sorted else target,
     )
-    own_before = sum_over_pairs(lambda x, z: jnp.int32(x <= z), [own], [target])
+    below_own = sum_over_pairs(
+        lambda z, mass, x: jnp.where(z < x, mass, 0), (target_order, masses), [own_order]
+    )
+    own_before = sum_over_pairs(lambda x, z: jnp.int32(x <= z), [own_order], [target_order])
     units_before = jnp.concatenate([index, own_before])
     rates_before = bins * jnp.concatenate([below_own, among_targets]) - units_before
 

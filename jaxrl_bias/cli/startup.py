@@ -4,6 +4,7 @@ import atexit
 import gc
 import logging
 import os
+import re
 import signal
 import sys
 from typing import Any
@@ -14,11 +15,12 @@ from jaxrl_bias.core.cores import usable_cores
 from jaxrl_bias.core.errors import UserError
 
 # A loop that reads less than this many bytes a turn becomes one kernel, which makes a single run
-# five times as fast. No option of one program can set it, and XLA ignores a key that it has lost.
+# five times as fast. Only a flag can set it, and an unknown flag is fatal, hence the version.
 _EXTRA_OPTIONS, _ONE_KERNEL = (
     "--xla_backend_extra_options",
     "xla_cpu_small_while_loop_byte_threshold=65536",
 )
+_NEWEST_TRIED = (0, 11, 2)  # of jaxlib
 
 
 def start_process() -> None:
@@ -34,6 +36,8 @@ def start_process() -> None:
 
 def start_jax(distributed: bool = False) -> None:
     """One CPU device for each core, and a compilation cache. The environment has the last word."""
+    from importlib import metadata  # which --help can do without
+
     defaults = {
         "JAX_COMPILATION_CACHE_DIR": str(platformdirs.user_cache_path("jaxrl_bias") / "xla"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
@@ -42,7 +46,8 @@ def start_jax(distributed: bool = False) -> None:
     flags = os.environ.get("XLA_FLAGS", "")
     if "device_count" not in flags:
         defaults["JAX_NUM_CPU_DEVICES"] = str(usable_cores())
-    if _EXTRA_OPTIONS not in flags:
+    jaxlib = tuple(map(int, re.findall(r"\d+", metadata.version("jaxlib"))))
+    if _EXTRA_OPTIONS not in flags and jaxlib <= _NEWEST_TRIED:
         os.environ["XLA_FLAGS"] = f"{flags} {_EXTRA_OPTIONS}={_ONE_KERNEL}".strip()
     os.environ.update(defaults | dict(os.environ))
     # Python would hold Ctrl-C back until a compilation ends. Writes are atomic, so dying is safe;

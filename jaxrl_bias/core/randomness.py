@@ -30,7 +30,7 @@ def _word(key: Array) -> Array:
 
 
 @jax.jit
-def fold_in(key: Array, index: Array) -> Array:
+def fold_in(key: Array, index: Array | int) -> Array:
     """`jax.random.fold_in` of a Threefry key, bit for bit, as plain arithmetic.
 
     On a CPU, JAX's own is a loop of about a hundred kernels: more than the rest of a tabular step.

@@ -48,6 +48,13 @@ def ranks(x: Array) -> Array:
     return mass_before(x, jnp.ones(len(x), jnp.int32))
 
 
+def running_max(x: Array) -> Array:
+    """`lax.cummax`, in log₂ n steps that each vectorise."""
+    for shift in (2**step for step in range((len(x) - 1).bit_length())):
+        x = jnp.maximum(x, jnp.pad(x[:-shift], (shift, 0), constant_values=-jnp.inf))
+    return x
+
+
 def sort(x: Array) -> Array:
     """By ranks, in one kernel. For many elements a CPU is faster with a sorting network."""
 

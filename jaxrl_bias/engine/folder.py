@@ -78,6 +78,10 @@ class Folder:
             self._has_other_sweep = bool(unfinished - {sweep.digest}) and not own
         if own and self.checkpoint.is_ours(_PROGRESS):
             self._progress = self._usable_progress()
+        for group, scale in zip(
+            sweep.groups, self._progress.get("memory_scales", ()), strict=False
+        ):
+            group.memory_scale = scale
 
     def prepare(self) -> None:
         """Say what is reused and why the rest is not, and move another sweep out of the way."""
@@ -97,6 +101,7 @@ class Folder:
     def save(self, layouts: list[Layout], wave: Wave) -> None:
         """Write a checkpoint."""
         progress: dict[str, Any] = {"plan": self._plan(), "layouts": layouts, "files": []}
+        progress["memory_scales"] = [group.memory_scale for group in self.sweep.groups]
         if not wave.done and self.sweep.can_resume:
             progress |= {"wave": wave.digest, "time": wave.time, "restarts": wave.restarts}
             progress["files"] = [

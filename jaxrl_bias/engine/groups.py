@@ -54,7 +54,7 @@ class Group:
     keeps_parameters: bool
     keeps_states: bool = False  # the final ones, for a longer run to go on from
     shorter: Schedule | None = None  # of the finished runs that these go on from
-    memory_scale: float = 1.0  # what XLA says that its program needs, over our estimate
+    memory_scale: float = 1.0  # corrects our estimate of its memory on an accelerator
 
     @property
     def schedule(self) -> Schedule:

@@ -25,6 +25,7 @@ log = logging.getLogger("jaxrl_bias")
 _PUBLISH_SECONDS = 5.0
 _CHECKPOINT_SECONDS = 30.0
 _TRIAL_SECONDS = 3.0
+_MARGIN = 1.1  # on a program that is too large, since not all of its memory shrinks with its waves
 
 
 class Record(NamedTuple):
@@ -62,6 +63,7 @@ class Runner:
             _CHECKPOINT_SECONDS, self.sweep.grid.options.checkpoint_seconds
         )
         self.layouts: list[Layout] = []
+        self.sized: set[int] = set()  # the groups whose memory XLA has given
 
     def run(self) -> xr.Dataset:
         """Train what the folder lacks. On SIGTERM or Ctrl-C, save and raise `Interrupted`."""
@@ -95,13 +97,13 @@ class Runner:
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            # Smaller waves would throw away the training so far, and other hosts would not follow.
-            if (wave and wave.time) or jax.process_count() > 1:
+            if not self._can_retry(layout, wave):
                 raise UserError(
                     "a device ran out of memory. Free some and run again to resume, or lower "
                     "memory_gigabytes to start the runs under way again in smaller waves"
                 ) from error
-            self.sweep.halve_memory(layout)
+            log.warning("The device ran out of memory. Trying smaller waves")
+            self.sweep.halve(layout)
             return False
         return True
 
@@ -113,9 +115,23 @@ class Runner:
 
     def _must_resize(self, layout: Layout, program: Program) -> bool:
         """A CPU's waves are sized for its cache, and a checkpoint's must stay as they are."""
-        if devices.on_cpu() or self.layouts == self.folder.layouts():
+        if devices.on_cpu() or self._is_resuming():
             return False
-        return self.sweep.resized(self.layouts, layout, devices.gather(program.needed_bytes())[0])
+        needed = devices.gather(program.needed_bytes())[0]
+        is_too_large, is_new = needed > self.sweep.memory.device, not self.sized & {*layout.groups}
+        self.sized |= {*layout.groups}
+        if is_too_large or is_new:
+            self.sweep.correct_estimate(layout, needed * (_MARGIN if is_too_large else 1))
+        return is_too_large or (is_new and self.sweep.could_save_waves(self.layouts))
+
+    def _can_retry(self, layout: Layout, wave: Wave | None) -> bool:
+        """Smaller waves would lose any training so far, and other hosts would not follow."""
+        has_trained = self._is_resuming() or bool(wave and wave.time)
+        is_smallest = layout.shapes == [(1, 1)]
+        return not (has_trained or is_smallest or devices.on_cpu() or jax.process_count() > 1)
+
+    def _is_resuming(self) -> bool:
+        return self.layouts == self.folder.layouts()
 
     def _run_wave(self, wave: Wave, pace: pacing.Pace, signals: list[int]) -> None:
         work, clock = wave.work, time.perf_counter()

@@ -85,26 +85,23 @@ class Sweep:
         with located(self.grid.experiment.location):
             return plan.make_layouts(self.groups, self.demands(), self.memory)
 
-    def resized(self, layouts: list[plan.Layout], layout: plan.Layout, needed: float) -> bool:
-        """Correct the estimates, given the bytes that one layout's compiled program has `needed`.
+    def correct_estimate(self, layout: plan.Layout, size: float) -> None:
+        """From now on, a wave of this layout counts as `size` bytes of a device."""
+        scale = size / plan.layout_bytes(layout, self.demands()).device
+        for index in layout.groups:
+            self.groups[index].memory_scale *= scale
 
-        Returns whether to lay out again: the program does not fit, or far fewer waves would do.
-        """
-        groups = [self.groups[index] for index in layout.groups]
-        is_first = all(group.memory_scale == 1 for group in groups)
-        scale = needed / plan.layout_bytes(layout, self.demands()).device
-        for group in groups:
-            group.memory_scale *= scale
-        if needed > self.memory.device:
-            return True
+    def could_save_waves(self, layouts: list[plan.Layout]) -> bool:
+        """Whether laying out again would leave so few that it is worth compiling for."""
         before, now = (plan.total_waves(own, self.demands()) for own in (layouts, self.lay_out()))
-        return is_first and now <= _WORTH_COMPILING * before
+        return now <= _WORTH_COMPILING * before
 
-    def halve_memory(self, layout: plan.Layout) -> None:
-        """After a device has run out of memory in this layout."""
-        size = plan.layout_bytes(layout, self.demands()).device / 2
-        log.warning("The device ran out of memory. Trying waves of %s", size_text(size))
-        self.memory = plan.Memory(size, self.memory.host)
+    def halve(self, layout: plan.Layout) -> None:
+        """Make only half of this layout's wave fit, though still one run of each of its groups."""
+        demands = self.demands()
+        size = plan.layout_bytes(layout, demands).device
+        one = max(plan.wave_bytes(demands[i], plan.Shape(1, 1)).device for i in layout.groups)
+        self.correct_estimate(layout, size * self.memory.device / max(size / 2, one + 1))
 
     def lay_out_again(self, stored: list[plan.Layout] | None) -> list[plan.Layout]:
         """The layouts of a checkpoint if they fit here, so that its wave can go on."""

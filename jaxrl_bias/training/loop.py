@@ -142,15 +142,17 @@ def _first_episode(task: Task, key: Array) -> Episode:
 def _advance_in_cycles(task: Task, run: Run, now: Array, stop: Array, key: Array) -> Run:
     """Chunks of cycles. A chunk ends where the target is copied, so no step has to ask."""
     _, period, _, target_period = task.agent.update_schedule()
-    between_chunks = target_period if (target_period or 0) >= _SHORTEST_CHUNK else None
-    steps = ceil_div(between_chunks, max(between_chunks // CHUNK, 1)) if between_chunks else CHUNK
-    cycles = ceil_div(steps + period - 1, period) if _is_counted(task) else None
+    copy_period = target_period if (target_period or 0) >= _SHORTEST_CHUNK else None
+    steps = CHUNK
+    if copy_period:  # equal chunks that fill the time between two copies, which may cut a cycle
+        steps = ceil_div(copy_period, max(copy_period // CHUNK, 1)) + period - 1
+    cycles = ceil_div(steps, period) if _is_counted(task) else None
 
     def chunk(carry: tuple[Array, Run]) -> tuple[Array, Run]:
         now, run = carry
         size = stop - now
-        if between_chunks:
-            size = jnp.minimum(size, between_chunks - now % between_chunks)
+        if copy_period:
+            size = jnp.minimum(size, -now % copy_period + 1)
         if cycles:
             size = jnp.where(on_cpu(), size, jnp.minimum(size, cycles * period - now % period))
 
@@ -159,8 +161,8 @@ def _advance_in_cycles(task: Task, run: Run, now: Array, stop: Array, key: Array
             return _cycle(task, run, first, now, now + size, key, active)
 
         run = repeat((now % period + size - 1) // period + 1, cycle, run, cycles)
-        if between_chunks:
-            run = _copy_target(task, run, (now + size) % between_chunks == 0)
+        if copy_period:
+            run = _copy_target(task, run, (now + size - 1) % copy_period == 0)
         return now + size, run
 
     return jax.lax.while_loop(lambda carry: carry[0] < stop, chunk, (now, run))[1]
@@ -178,7 +180,7 @@ def _cycle(
             now = jnp.clip(step + offset, start, stop - 1)
             run = _step(task, run, now, key, active, learns)
             if target_period and target_period < _SHORTEST_CHUNK:
-                run = _copy_target(task, run, ((now + 1) % target_period == 0) & active)
+                run = _copy_target(task, run, (now % target_period == 0) & active)
             return run
 
         return take
@@ -261,8 +263,7 @@ def _learn_meanwhile(
 
     def learn(number: Array, active: Scalar, carry: Any) -> tuple[Array, Any, dict[str, Mean]]:
         done, state, means = carry
-        own = Update(update.step, number, fold_in(update.key, number), active)
-        state, seen = agent.learn(state, task.env, own)
+        state, seen = agent.learn(state, task.env, update._replace(number=number, active=active))
         means = {name: means[name].add(x, active & ~jnp.isnan(x)) for name, x in seen.items()}
         return done + jnp.int32(active), state, means
 

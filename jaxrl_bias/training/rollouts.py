@@ -89,7 +89,9 @@ class Player(NamedTuple):
             action, bonus, _ = self._decide(position, False, act_key)
             after, outcome = self._move(position, action, env_key)
             copy = position if env.is_pure else None
-            values: Any = (None, None) if copy else self._values(position.observation, action)
+            values: Any = (
+                (None, None) if env.is_pure else self._values(position.observation, action)
+            )
             pair = Pairs(copy, action, values[0], values[1], outcome.reward)
             is_scored, discount = age < limit, jnp.where(outcome.terminated, 0.0, env.discount)
             following = (
