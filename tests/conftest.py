@@ -19,6 +19,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the envpool extra: make setup-envpool")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def forget_compiled_programs():
+    """Each kernel maps some memory, and XLA crashes at Linux's limit of 65,530 mappings."""
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     """Write a file in a fresh working directory."""

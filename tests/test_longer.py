@@ -143,13 +143,13 @@ def test_a_learning_rate_that_falls_over_the_whole_run_cannot_go_on(run, caplog)
 
 
 def test_the_plan_says_which_states_are_kept_and_the_folder_holds_that_much(run):
-    document = TABLES | {"episodes": 5, "state_megabytes": 0.015}
+    document = TABLES | {"episodes": 5, "seeds": 1, "state_megabytes": 0.005}
     plan = jb.plan(jb.Experiment(**document))
     assert [group.keeps_states for group in plan.groups] == [False, True]
-    assert "of at most 15 kB (state_megabytes)" in str(plan) and "not kept" in str(plan)
+    assert "of at most 5 kB (state_megabytes)" in str(plan) and "not kept" in str(plan)
     run(document)
     size = sum(file.stat().st_size for file in Path("out/states").iterdir())
-    assert size == pytest.approx(plan.groups[1].final_bytes, rel=0.1)
+    assert size == pytest.approx(plan.groups[1].final_bytes, abs=1_000)  # the header
 
 
 def test_states_may_be_deleted_or_cut_short(run):

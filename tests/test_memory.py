@@ -87,7 +87,7 @@ def test_on_an_accelerator_the_hosts_memory_bounds_a_wave_too(monkeypatch):
         episodes=1000, seeds=10**6, memory_gigabytes=80, env="meta_chain", agents={"DQL": {}}
     ).override({"keep_parameters": True})
     assert jb.plan(experiment).groups[0].waves == 1
-    monkeypatch.setattr(devices, "free_host_memory", lambda: 10**9)
+    monkeypatch.setattr(devices, "free_host_memory", lambda: 10**8)
     plan = jb.plan(experiment)
     assert plan.groups[0].waves > 5 and "on the host" in str(plan)
 

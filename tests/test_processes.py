@@ -9,6 +9,7 @@ import pytest
 import xarray as xr
 
 import jaxrl_bias as jb
+from jaxrl_bias.engine import devices
 
 TABULAR = """
 episodes = 300
@@ -221,12 +222,15 @@ def test_four_devices_and_two_hosts_give_what_one_device_does(write, spawn, comm
         xr.testing.assert_allclose(dataset, longer, atol=1e-6)
 
 
-def test_a_study_resumes_after_a_kill_reuses_its_cases_and_calls_back(write, spawn, caplog):
+def test_a_study_resumes_after_a_kill_reuses_its_cases_and_calls_back(
+    write, spawn, caplog, monkeypatch
+):
+    monkeypatch.setattr(devices, "usable_cores", lambda: 1)  # other shapes would round otherwise
     rules = {"TQC": {"members": 2, "atoms": 5, "sweep": {"drop": [0, 2]}}}
     small = {"steps": 60, "records": 6, "seeds": 2, "task.widths": [8], "agents": rules}
     study = jb.Experiment.load("tqc_toy").override(small | {"checkpoint_seconds": 0})
     write("e.toml", study.override({"name": "e"}).to_toml())
-    assert spawn("-c", DYING, "fsync", 9, int(signal.SIGKILL)).wait() == -9
+    assert spawn("-c", DYING, "fsync", 9, int(signal.SIGKILL), **ONE_DEVICE).wait() == -9
 
     records = []
     with caplog.at_level("INFO", "jaxrl_bias"):
