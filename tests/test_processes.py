@@ -49,6 +49,12 @@ main()
 ONE_DEVICE = {"JAX_NUM_CPU_DEVICES": "1"}
 
 
+@pytest.fixture
+def one_core(monkeypatch):
+    """This process then has the devices of `ONE_DEVICE`, and so gives the same bits."""
+    monkeypatch.setattr(devices, "usable_cores", lambda: 1)
+
+
 def cluster_of(hosts):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -158,11 +164,11 @@ def test_help_needs_no_jax_and_importing_changes_none_of_its_settings(spawn):
     ],
     ids=["tabular", "deep"],
 )
-def test_a_killed_sweep_resumes_to_the_uninterrupted_result(write, spawn, command, text, deaths):
+def test_a_killed_sweep_resumes_to_the_uninterrupted_result(write, spawn, one_core, text, deaths):
     write("e.toml", text)
     outputs = ""
     for name, count, number in deaths:
-        process = spawn("-c", DYING, name, count, int(number))
+        process = spawn("-c", DYING, name, count, int(number), **ONE_DEVICE)
         outputs += process.communicate()[0]
         assert process.returncode == (-number if number == signal.SIGKILL else 128 + number), (
             outputs

@@ -44,11 +44,12 @@ def start_jax(distributed: bool = False) -> None:
         "JAX_ENABLE_PREEMPTION_SERVICE": "false",  # it would swallow SIGTERM
     }
     flags = os.environ.get("XLA_FLAGS", "")
-    if "device_count" not in flags:
-        defaults["JAX_NUM_CPU_DEVICES"] = str(usable_cores())
     jaxlib = tuple(map(int, re.findall(r"\d+", metadata.version("jaxlib"))))
-    if _EXTRA_OPTIONS not in flags and jaxlib <= _NEWEST_TRIED:
-        os.environ["XLA_FLAGS"] = f"{flags} {_EXTRA_OPTIONS}={_ONE_KERNEL}".strip()
+    # A user who chose the devices gets JAX as they set it up, and so the same bits as from Python.
+    if "device_count" not in flags and "JAX_NUM_CPU_DEVICES" not in os.environ:
+        defaults["JAX_NUM_CPU_DEVICES"] = str(usable_cores())
+        if _EXTRA_OPTIONS not in flags and jaxlib <= _NEWEST_TRIED:
+            os.environ["XLA_FLAGS"] = f"{flags} {_EXTRA_OPTIONS}={_ONE_KERNEL}".strip()
     os.environ.update(defaults | dict(os.environ))
     # Python would hold Ctrl-C back until a compilation ends. Writes are atomic, so dying is safe;
     # while it trains, the engine takes the signal and saves first.
