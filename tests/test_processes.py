@@ -4,6 +4,7 @@ import signal
 import socket
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import xarray as xr
@@ -50,9 +51,9 @@ ONE_DEVICE = {"JAX_NUM_CPU_DEVICES": "1"}
 
 
 @pytest.fixture
-def one_core(monkeypatch):
+def one_device(monkeypatch):
     """This process then has the devices of `ONE_DEVICE`, and so gives the same bits."""
-    monkeypatch.setattr(devices, "usable_cores", lambda: 1)
+    monkeypatch.setattr(devices, "all_devices", jax.devices)
 
 
 def cluster_of(hosts):
@@ -164,7 +165,7 @@ def test_help_needs_no_jax_and_importing_changes_none_of_its_settings(spawn):
     ],
     ids=["tabular", "deep"],
 )
-def test_a_killed_sweep_resumes_to_the_uninterrupted_result(write, spawn, one_core, text, deaths):
+def test_a_killed_sweep_resumes_to_the_uninterrupted_result(write, spawn, one_device, text, deaths):
     write("e.toml", text)
     outputs = ""
     for name, count, number in deaths:
@@ -229,9 +230,8 @@ def test_four_devices_and_two_hosts_give_what_one_device_does(write, spawn, comm
 
 
 def test_a_study_resumes_after_a_kill_reuses_its_cases_and_calls_back(
-    write, spawn, caplog, monkeypatch
+    write, spawn, caplog, one_device
 ):
-    monkeypatch.setattr(devices, "usable_cores", lambda: 1)  # other shapes would round otherwise
     rules = {"TQC": {"members": 2, "atoms": 5, "sweep": {"drop": [0, 2]}}}
     small = {"steps": 60, "records": 6, "seeds": 2, "task.widths": [8], "agents": rules}
     study = jb.Experiment.load("tqc_toy").override(small | {"checkpoint_seconds": 0})
