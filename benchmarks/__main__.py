@@ -177,7 +177,11 @@ def measuring() -> None:
 
 def memory() -> None:
     table("Peak memory, with checkpoints", "work", "plan GB", "peak GB", "ratio", "must", "aim")
-    filling = {"warmup_steps": 10**6, "replay_capacity": 10**6}
+    filling = {
+        "warmup_steps": 10**6,
+        "replay_capacity": 10**6,
+        "torso": "benchmarks.screens:Corner",
+    }
     options = {"evaluation": {"episodes": 0}, "state_megabytes": 4_000}
     probability = np.random.default_rng(0).dirichlet(np.ones(500), (500, 2)).round(6)
     dense = {"name": "finite_mdp", "probability": probability.tolist(), "reward": [[0, 1]] * 500}

@@ -25,3 +25,10 @@ class PlainTorso(nn.Module):
         for features, kernel, stride in CONVOLUTIONS["frames"]:
             x = nn.relu(nn.Conv(features, (kernel, kernel), stride, "VALID", precision="high")(x))
         return x
+
+
+class Corner(nn.Module):
+    """A torso that costs next to nothing, for filling a replay quickly."""
+
+    def __call__(self, x: Array) -> Array:
+        return x[:, 0, 0]

@@ -40,8 +40,11 @@ class Update(NamedTuple):
     step_key: Array
     active: Scalar  # as a transition's
 
-    def key(self, index: Array | int = 0) -> Array:
-        """For this step's gradient update with that index."""
+    def key(self, index: Array) -> Array:
+        """For this step's gradient update with that index, which must depend on `number`.
+
+        Else XLA would move sampling and targets out of the loop, and compute them in the warm-up.
+        """
         return fold_in(self.step_key, index)
 
     @classmethod

@@ -188,7 +188,9 @@ class DQN(ReplayAgent):
     def learn(
         self, state: DQNState, env: Environment, update: Update
     ) -> tuple[DQNState, Diagnostics]:
-        sample_key, target_key, noise_key, member_key = randomness.branch(update.key(), 4)
+        sample_key, target_key, noise_key, member_key = randomness.branch(
+            update.key(update.number), 4
+        )
         steps, batch = self._sample(state, env, update.step, sample_key)
         targets, following, of_targets = self._targets(state, env, batch, target_key)
         learns = self._learning_members(member_key)

@@ -188,7 +188,7 @@ class TrulyPPO(NetworkAgent):
             return self.apply_gradients(trained, gradients, update.active, rate), seen
 
         orders = jax.vmap(lambda key: jax.random.permutation(key, self.rollout_steps))(
-            jax.random.split(update.key(), self.epochs)
+            jax.random.split(update.key(update.number), self.epochs)
         )
         trained, seen = jax.lax.scan(
             on_minibatch, state.trained, orders.reshape(self.epochs * self.minibatches, -1)
