@@ -90,6 +90,28 @@ def agents() -> None:
     against(f"TQC 5×(3×512), 1 seed, {steps:,} steps", "sb3-contrib", us, them, *targets)
 
 
+def other_agents() -> None:
+    table("Other agents, in steps a second", "work", "steps/s", "compile s")
+    cases = {
+        "Rainbow, Breakout, 2 seeds": deep(BREAKOUT, {"type": "rainbow"}, 2, 6_000),
+        "TD3, Pendulum, 6 seeds": deep(PENDULUM, {"type": "td3"}, 6, 6_000),
+        "TrulyPPO, Pendulum, 6 seeds": deep(PENDULUM, {}, 6, 300_000)
+        | {"agents": {"TrulyPPO": {}}},
+    }
+    for work, document in cases.items():
+        us = ours(document)
+        row(f"{work}, {document['steps']:,} steps", rate_text(us.rate), f"{us.compile:.1f}")
+
+
+def ensemble_sizes() -> None:
+    table("Compiling EBQL", "work", "seconds", "against 1 size", "must", "aim")
+    one, fifty = (
+        ours(meta_chain({"rule": "ebql", "sweep": {"members": sizes}}, 64, steps=100)).compile
+        for sizes in ([2], list(range(2, 52)))
+    )
+    row("50 ensemble sizes", f"{fifty:.0f}", *at_most(fifty / one, None, 12))
+
+
 def atari() -> None:
     table("Atari's network, in updates a second, with no evaluation", *PEER_COLUMNS)
     seeds, steps = (4, 30) if ON_CPU else (16, 1_000)
@@ -235,7 +257,10 @@ def commands() -> None:
 
 
 def main() -> None:
-    every = (tabular, grid, agents, atari, ways_in, inputs, measuring, memory, commands)
+    every = (
+        tabular, grid, agents, other_agents, atari, ways_in, inputs, ensemble_sizes, measuring,
+        memory, commands,
+    )  # fmt: skip
     tables = {f.__name__: f for f in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"of {', '.join(tables)}; all by default")

@@ -32,7 +32,7 @@ def in_chunks(monkeypatch):
     def in_chunks(function):
         with monkeypatch.context() as patch, traced_anew():
             for module in (control, loop):
-                patch.setattr(module, "on_cpu", lambda: jnp.bool(False))
+                patch.setattr(module, "lowered_for_cpu", lambda: jnp.bool(False))
             patch.setattr(loop, "_LONGEST_CYCLE", 20)
             return function()
 

@@ -5,7 +5,7 @@ import pytest
 
 import jaxrl_bias as jb
 from jaxrl_bias.agents import Sarsa, Tabular
-from jaxrl_bias.agents.tabular import blend
+from jaxrl_bias.agents.blending import blend
 from jaxrl_bias.envs import Chain, FiniteMDP, GridWorld, MetaChain, Roulette
 from jaxrl_bias.rules import DQL, EBQL, QL, TQC, AdaptiveTQC, Averaged, Maxmin, Rule
 from jaxrl_bias.training.exact import exact_metrics

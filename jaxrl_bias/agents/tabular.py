@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_bias.agents.base import Agent, Decision, Transition
-from jaxrl_bias.core import randomness, ranking
+from jaxrl_bias.agents.blending import blend
+from jaxrl_bias.core import randomness
 from jaxrl_bias.core.control import batch_max, compensated_add, only_if, select
 from jaxrl_bias.core.errors import require
-from jaxrl_bias.core.ranking import sum_over_pairs
 from jaxrl_bias.core.settings import Fraction, NonNegative, Scalar
 from jaxrl_bias.envs.base import Environment
 
@@ -210,62 +210,6 @@ class Sarsa(Tabular):
         state = self._update(state, env, transition, jnp.arange(env.spaces.actions) == action, key)
         planned = jnp.where(transition.over, -1, action)
         return state._replace(planned=select(transition.active, planned, state.planned))
-
-
-def blend(own: Array, target: Array, masses: Array, rate: Scalar, is_sorted: bool = False) -> Array:
-    """The change that moves a member's sorted atoms toward the target's, as a scalar would move.
-
-    The two are mixed with weights 1 − rate and rate, and the mixture is cut into bins of equal
-    mass. The bins' means are the new atoms. It is faster if the target `is_sorted` too.
-    """
-    bins = len(own)
-    if bins == 1:
-        return rate * ((target * masses).sum() - own)
-    # With a bin as the unit, an own atom has mass 1 − rate, and a target atom a multiple of rate.
-    # Whole units and multiples of the rate are added up apart, or a small rate would round away.
-    atoms, index = jnp.concatenate([own, target]), jnp.arange(bins)
-    units = jnp.concatenate([jnp.ones(bins), jnp.zeros_like(target)])
-    rates = jnp.concatenate([-jnp.ones(bins), bins * masses])
-    among_targets = (
-        jnp.cumsum(masses) - masses if is_sorted else ranking.mass_before(target, masses)
-    )
-    # Rounding can swap atoms that have converged. Merged as they are, their masses would overlap.
-    own_order, target_order = (
-        ranking.running_max(own),
-        ranking.running_max(target) if is_sorted else target,
-    )
-    below_own = sum_over_pairs(
-        lambda z, mass, x: jnp.where(z < x, mass, 0), (target_order, masses), [own_order]
-    )
-    own_before = sum_over_pairs(lambda x, z: jnp.int32(x <= z), [own_order], [target_order])
-    units_before = jnp.concatenate([index, own_before])
-    rates_before = bins * jnp.concatenate([below_own, among_targets]) - units_before
-
-    def pull(
-        atom: Array,
-        mass: Array,
-        units_before: Array,
-        start: Array,
-        units: Array,
-        end: Array,
-        index: Array,
-        own: Array,
-    ) -> Array:
-        """What one atom adds to a bin: its distance, times the mass that it has there."""
-        offset = units_before - index
-        past_start, before_end = (offset + units) + end, (1 - offset) - start
-        return jnp.clip(jnp.minimum(past_start, before_end), 0, mass) * (atom - own)
-
-    mass = jnp.minimum(units + rate * rates, 1)
-    rows = (
-        atoms,
-        mass,
-        jnp.float32(units_before),
-        rate * rates_before,
-        units,
-        rate * (rates_before + rates),
-    )
-    return sum_over_pairs(pull, rows, (jnp.float32(index), own))
 
 
 def _decayed(rate: Scalar, count: Array, power: Scalar) -> Array:

@@ -11,7 +11,7 @@ from typing import Any
 
 import platformdirs
 
-from jaxrl_bias.core.cores import usable_cores
+from jaxrl_bias.core.cores import has_chosen_devices, usable_cores
 from jaxrl_bias.core.errors import UserError
 
 # A loop that reads less than this many bytes a turn becomes one kernel, which makes a single run
@@ -46,7 +46,7 @@ def start_jax(distributed: bool = False) -> None:
     flags = os.environ.get("XLA_FLAGS", "")
     jaxlib = tuple(map(int, re.findall(r"\d+", metadata.version("jaxlib"))))
     # A user who chose the devices gets JAX as they set it up, and so the same bits as from Python.
-    if "device_count" not in flags and "JAX_NUM_CPU_DEVICES" not in os.environ:
+    if not has_chosen_devices():
         defaults["JAX_NUM_CPU_DEVICES"] = str(usable_cores())
         if _EXTRA_OPTIONS not in flags and jaxlib <= _NEWEST_TRIED:
             os.environ["XLA_FLAGS"] = f"{flags} {_EXTRA_OPTIONS}={_ONE_KERNEL}".strip()

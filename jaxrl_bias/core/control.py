@@ -38,7 +38,7 @@ def _batch_max_rule(size: int, batched: Any, x: Array) -> tuple[Array, bool]:
     return batch_max(x.max(0)), False
 
 
-def on_cpu() -> Array:
+def lowered_for_cpu() -> Array:
     """A traced flag. It is a constant once a program is lowered, so XLA drops the other case."""
     return jax.lax.platform_dependent(cpu=lambda: True, default=lambda: False)
 
@@ -54,10 +54,10 @@ def repeat(turns: Scalar, body: Turn[T], state: T, most: int | None) -> T:
 
     def take_turn(carry: tuple[Array, T]) -> tuple[Array, T]:
         turn, state = carry
-        return turn + 1, body(turn, on_cpu() | (turn < turns), state)
+        return turn + 1, body(turn, lowered_for_cpu() | (turn < turns), state)
 
     def goes_on(carry: tuple[Array, T]) -> Array:
-        return carry[0] < jnp.where(on_cpu(), turns, most)
+        return carry[0] < jnp.where(lowered_for_cpu(), turns, most)
 
     with jax.named_scope("counted"):  # by which a reader of the compiled program finds it
         return jax.lax.while_loop(goes_on, take_turn, (jnp.int32(0), state))[1]
@@ -68,7 +68,7 @@ def repeat_in_chunks(turns: Scalar, body: Turn[T], state: T) -> T:
 
     def chunk(carry: tuple[Array, T]) -> tuple[Array, T]:
         done, state = carry
-        size = jnp.where(on_cpu(), turns, jnp.minimum(turns - done, CHUNK))
+        size = jnp.where(lowered_for_cpu(), turns, jnp.minimum(turns - done, CHUNK))
         return done + size, repeat(size, lambda i, *rest: body(done + i, *rest), state, CHUNK)
 
     return jax.lax.while_loop(lambda carry: carry[0] < turns, chunk, (jnp.int32(0), state))[1]

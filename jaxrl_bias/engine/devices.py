@@ -1,7 +1,6 @@
 """The devices and hosts at hand, and the little that hosts must agree on."""
 
 import functools
-import os
 import pkgutil
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +10,7 @@ import numpy as np
 import psutil
 from jax.experimental import multihost_utils
 
-from jaxrl_bias.core.cores import usable_cores
+from jaxrl_bias.core.cores import has_chosen_devices, usable_cores
 
 T = TypeVar("T")
 
@@ -35,9 +34,7 @@ def all_devices() -> list[Any]:
     With one device, XLA would pass the small kernels of a step between threads, at a third of the
     speed. The devices are a client's of our own, so the user's JAX stays as it is.
     """
-    is_chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get(
-        "XLA_FLAGS", ""
-    )
+    is_chosen = has_chosen_devices() or jax.config.values["jax_num_cpu_devices"] > 0
     if not on_cpu() or is_chosen or jax.process_count() > 1:
         return jax.devices()
     return _cpu_devices(usable_cores())

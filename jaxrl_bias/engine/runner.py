@@ -63,6 +63,7 @@ class Runner:
             _CHECKPOINT_SECONDS, self.sweep.grid.options.checkpoint_seconds
         )
         self.layouts: list[Layout] = []
+        self.resumed: Layout | None = None  # the one that holds a checkpoint's wave
         self.sized: set[int] = set()  # the groups whose memory XLA has given
 
     def run(self) -> xr.Dataset:
@@ -72,6 +73,8 @@ class Runner:
         with self.folder.main.locked() if devices.is_leader() else nullcontext():
             self.folder.read()
             self.layouts = self.sweep.lay_out_again(self.folder.layouts())
+            if self.layouts == self.folder.layouts():
+                self.resumed = next(filter(self._has_work, self.layouts), None)
             self.folder.prepare()
             self.total = self.sweep.work_left()
             while layout := next(filter(self._has_work, self.layouts), None):
@@ -115,7 +118,7 @@ class Runner:
 
     def _must_resize(self, layout: Layout, program: Program) -> bool:
         """A CPU's waves are sized for its cache, and a checkpoint's must stay as they are."""
-        if devices.on_cpu() or self._is_resuming():
+        if devices.on_cpu() or layout is self.resumed:
             return False
         needed = devices.gather(program.needed_bytes())[0]
         is_too_large, is_new = needed > self.sweep.memory.device, not self.sized & {*layout.groups}
@@ -126,12 +129,9 @@ class Runner:
 
     def _can_retry(self, layout: Layout, wave: Wave | None) -> bool:
         """Smaller waves would lose any training so far, and other hosts would not follow."""
-        has_trained = self._is_resuming() or bool(wave and wave.time)
+        has_trained = layout is self.resumed or bool(wave and wave.time)
         is_smallest = layout.shapes == [(1, 1)]
         return not (has_trained or is_smallest or devices.on_cpu() or jax.process_count() > 1)
-
-    def _is_resuming(self) -> bool:
-        return self.layouts == self.folder.layouts()
 
     def _run_wave(self, wave: Wave, pace: pacing.Pace, signals: list[int]) -> None:
         work, clock = wave.work, time.perf_counter()

@@ -17,7 +17,9 @@ from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.training.correlation import member_correlation
 from jaxrl_bias.training.rollouts import Pairs, Player
 
-_ROUND = 16  # continuations that are played side by side
+# Continuations that are played side by side. A small network is a third cheaper for each with many,
+# but a deterministic task needs only one round, and a game's is dear.
+_ROUND, _ROUND_OF_GRIDS = 64, 16
 _PRECISION = 0.1  # the relative standard error of a squared error at which they stop
 _MOST_TIME_LIMITS = 16  # that a rollout scores; each may have a tail to play
 
@@ -97,7 +99,7 @@ def _noise(player: Player, pairs: Pairs, most: int, key: Array) -> Array:
     # Outlying errors are drawn more often and weigh less, so that no rare large reward is missed.
     weights = jnp.square(centred) + jnp.square(centred).mean() + 1e-30
     weights /= weights.mean()
-    size = min(most, _ROUND)
+    size = min(most, _ROUND_OF_GRIDS if player.env.spaces.observations == "grid" else _ROUND)
 
     def is_unsure(count: Array, sums: Array) -> Array:
         mean, square = sums / count

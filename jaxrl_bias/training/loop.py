@@ -13,7 +13,7 @@ from jaxrl_bias.core.control import (
     CHUNK,
     Turn,
     batch_max,
-    on_cpu,
+    lowered_for_cpu,
     repeat,
     repeat_in_chunks,
     repeat_while,
@@ -154,7 +154,9 @@ def _advance_in_cycles(task: Task, run: Run, now: Array, stop: Array, key: Array
         if copy_period:
             size = jnp.minimum(size, -now % copy_period + 1)
         if cycles:
-            size = jnp.where(on_cpu(), size, jnp.minimum(size, cycles * period - now % period))
+            size = jnp.where(
+                lowered_for_cpu(), size, jnp.minimum(size, cycles * period - now % period)
+            )
 
         def cycle(number: Array, active: Scalar, run: Run) -> Run:
             first = now - now % period + number * period
