@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from jaxrl_bias.results.policies import load_policy as load_policy
     from jaxrl_bias.results.store import load as load
     from jaxrl_bias.training.evaluation import Evaluation as Evaluation
-    from jaxrl_bias.training.train import policy as policy
+    from jaxrl_bias.training.policy import evaluate as evaluate
+    from jaxrl_bias.training.policy import policy as policy
     from jaxrl_bias.training.train import train as train
 
 __version__ = "0.2.0"
@@ -38,6 +39,7 @@ _HOMES = {
     "UserError": "core.errors",
     "best": "report.best",
     "compare": "report.comparison",
+    "evaluate": "training.policy",
     "load": "results.store",
     "load_policy": "results.policies",
     "merge": "api",
@@ -45,7 +47,7 @@ _HOMES = {
     "plot": "report.figures",
     "plot_map": "report.figures",
     "plot_sweep": "report.figures",
-    "policy": "training.train",
+    "policy": "training.policy",
     "run": "api",
     "train": "training.train",
 }

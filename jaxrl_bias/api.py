@@ -33,13 +33,15 @@ def run(
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     report: bool = True,
+    tensorboard: bool = False,
     callback: "Callable[[Record], None] | None" = None,
     progress: "Callable[[Progress], None] | None" = None,
 ) -> "xr.Dataset":
     """Run an experiment into `out`, by default results/<name>, and return its results.
 
     Only what the folder does not already hold is computed, and an interrupted run resumes.
-    `callback` gets a `Record` each time that a wave of seeds passes one.
+    `callback` gets a `Record` each time that a wave of seeds passes one. With `tensorboard`,
+    live curves go into the folder's tensorboard/.
     """
     experiment = prepare(experiment, seeds, steps, episodes, set)
     folder = results_folder(experiment, out)
@@ -48,8 +50,13 @@ def run(
         from jaxrl_bias.engine import devices, runner
         from jaxrl_bias.engine.folder import Folder
         from jaxrl_bias.engine.sweep import Sweep
+        from jaxrl_bias.results.tensorboard import TensorBoard
 
-        dataset = runner.Runner(Folder(folder, Sweep(grid), overwrite), callback, progress).run()
+        board = TensorBoard(folder) if tensorboard else None
+        callbacks: list[Any] = [own for own in (board and board.add, callback) if own is not None]
+        dataset = runner.Runner(Folder(folder, Sweep(grid), overwrite), callbacks, progress).run()
+    if board and devices.is_leader():
+        board.finish(dataset)
     return _reported(dataset, folder, report and devices.is_leader())
 
 

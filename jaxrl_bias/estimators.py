@@ -69,6 +69,7 @@ def estimate(rule: Rule, x: ArrayLike, key: Array | None = None) -> Array:
     require(isinstance(rule, Rule), f"expected a rule such as rules.EBQL(), got {rule!r}")
     rule, x = validated(rule), _checked_samples(x)
     check_shapes(rule)
+    rule.require_one_set("an estimator")
     parts = x.reshape(*x.shape[:-1], rule.members, rule.atoms, part_size(rule, x.shape[-1]))
     return _over_batch(rule, parts.mean(-1), key)
 

@@ -126,8 +126,3 @@ class Countdown(Clock):
 class PaysTheAction(Constant):
     def reward(self, state, action, params):
         return params.pay * action[0]
-
-
-class Nested(Constant):
-    def observation_space(self, params):
-        return spaces.Dict({"x": spaces.Box(0.0, 1.0, (1,))})

@@ -13,8 +13,9 @@ pytestmark = pytest.mark.bundled
 # Most go just past their warm-up. Atari's warm-up and episodes are shortened too.
 SHORTENED = {
     "atari": "--seeds 1 --steps 40 --set records=1 --set defaults.warmup_steps=20 "
-    "--set evaluation.max_steps=300",
+    "--set evaluation.max_steps=300 --set evaluation.episodes=2",
     "cartpole": "--steps 1500",
+    "dm_control": "--seeds 2 --steps 1020 --set records=1",
     "ebql_controls": "--seeds 8 --steps 600",
     "estimators": "--seeds 1000",
     "minatar": "--seeds 4 --steps 5100 --set records=2",

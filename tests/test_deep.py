@@ -15,7 +15,8 @@ from jaxrl_bias.agents import DQN, SAC, TD3, Rainbow, TrulyPPO
 from jaxrl_bias.agents.base import Agent, Decision
 from jaxrl_bias.agents.networks import Convolutions, Dense
 from jaxrl_bias.agents.sac import squashed_gaussian
-from jaxrl_bias.agents.truly_ppo import Scale, accumulate_back
+from jaxrl_bias.agents.scale import Scale
+from jaxrl_bias.core.control import accumulate_back
 from jaxrl_bias.envs import FiniteMDP, make
 from jaxrl_bias.rules import EBQL, REDQ, RULES, TQC, AdaptiveTQC, Averaged, Maxmin
 from jaxrl_bias.training import loop
@@ -46,6 +47,8 @@ SMALL_RULES = {
     "ebql": {"members": 3},
     "redq": {"members": 3},
     "tqc": {"members": 2, "atoms": 6},
+    "softmax": {"inverse_temperature": 30.0},
+    "mellowmax": {"inverse_temperature": 30.0},
     "adaptive_tqc": {"members": 2, "atoms": 6},
 }
 
@@ -251,7 +254,10 @@ def test_the_users_own_networks_and_optimiser():
         (SAC(), PROBE, "needs continuous actions"),
         (DQN(), probes.Constant, "needs discrete actions"),
         (jb.agents.Tabular(), probes.Constant, "needs a finite MDP"),
-        (SAC(), probes.Nested, "observations must be a Box.*Dict"),
+        (SAC(rule=jb.rules.Softmax()), probes.Constant, "shows it only one"),
+        (DQN(normalize_observations=True), PROBE, "for vectors only"),
+        (DQN(exploration="ucb"), PROBE, "several members"),
+        (DQN(snapshots=2, polyak=0.5), PROBE, "unset polyak"),
         (Rainbow(rule=Maxmin()), PROBE, "C51 needs"),
         (DQN(replay_capacity=1), PROBE, "replay_capacity must be at least 2"),
     ],
@@ -342,7 +348,10 @@ def test_trulyppos_parts_by_hand():
         2,
         4,
     ]
-    assert Scale(0.0, 1.0).add(4.0, 1) == (2, 4.5)
+    assert Scale(0.0, 1.0).add(4.0, 1).add(1.0, 2) == (2.5, 2.25)
+    # Clipped at 0.2, the first value is 0.8 from its return. The second has overshot by 2.
+    loss = TrulyPPO().value_loss(jnp.array([0.9, 3.0]), jnp.zeros(2), jnp.ones(2))
+    assert loss == pytest.approx((0.64 + 4) / 2 / 4)
 
 
 @pytest.mark.parametrize(

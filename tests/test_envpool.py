@@ -2,6 +2,7 @@ import builtins
 import os
 import signal
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 
 import jaxrl_bias as jb
 from jaxrl_bias.engine.pacing import Interrupted
-from jaxrl_bias.envs import envpool_tasks, simulators
+from jaxrl_bias.envs import envpool_tasks
+from jaxrl_bias.simulators import pools
+from jaxrl_bias.simulators.envpool_pool import library
 from jaxrl_bias.training import loop
 from jaxrl_bias.training.task import Task
 
@@ -19,7 +22,7 @@ SMALL = {"actor_widths": [8], "critic_widths": [8], "batch_size": 4, "replay_cap
 def played(agent, env, seeds, steps):
     """The runs after some steps of random actions."""
     task = Task(agent=agent.resolve(env), env=env)
-    with simulators.released_after():
+    with pools.released_after():
         play = jax.vmap(
             lambda seed: loop.advance(task, loop.start(task, jax.random.key(seed)), steps)
         )
@@ -71,7 +74,7 @@ def test_atari_follows_the_protocol_and_replay_rebuilds_its_stacks():
             outcome,
         )
 
-    with simulators.released_after():
+    with pools.released_after():
         first = (*env.reset(jax.random.key(0)), 0, replay.init())
         (*_, rows), (seen, outcomes) = jax.block_until_ready(
             jax.lax.scan(step, first, jnp.arange(1_000))
@@ -100,7 +103,7 @@ def test_pong_trains_end_to_end(tmp_path):
     last = jb.run(experiment, out=tmp_path, report=False).isel(config=0, seed=0, step=-1)
     assert -4 <= last["return"] < 0 and last["eval_return"] < 0
     assert last["loss"] > 0 and np.isfinite(last["bias"])
-    assert not simulators.POOLS
+    assert not pools.POOLS
 
 
 @pytest.mark.envpool
@@ -125,9 +128,66 @@ def test_a_resumed_run_restarts_its_episode_and_says_so(tmp_path):
 
 
 @pytest.mark.envpool
-def test_an_unsupported_observation_space_is_refused():
-    with pytest.raises(jb.UserError, match=r"observations must be a vector.*Dict"):
-        jb.envs.make("envpool/CheetahRun-v1").check()
+@pytest.mark.parametrize(
+    ("task", "is_timed"),
+    [
+        ("Acrobot-v1", False), ("AlohaHandOver-v1", True), ("CheetahRun-v1", False),
+        ("FetchReachDense-v4", False), ("FrozenLake-v1", False), ("LunarLander-v3", False),
+        ("MetaWorld/Reach-v3", False), ("MiniGrid-Empty-5x5-v0", True), ("Roundabout-v0", True),
+        ("Snake-v1", True), ("Swimmer-v4", False), ("myoElbowPose1D6MRandom-v0", False),
+    ],
+)  # fmt: skip
+def test_each_family_trains_with_its_own_observations_rewards_and_endings(task, is_timed):
+    env = jb.envs.make(f"envpool/{task}")
+    small = {"warmup_steps": 10, "batch_size": 4, "replay_capacity": 50}
+    agent = jb.agents.SAC(**SMALL | small) if env.spaces.continuous else jb.agents.DQN(**small)
+    agent, runs = played(agent, env, [0], 31)
+    rows = jax.tree.map(lambda x: x[0], runs.agent.rows)
+    assert env.finite_horizon == is_timed and runs.diagnostics.popitem()[1].terms == 21
+
+    key = jax.random.split(jax.random.fold_in(jax.random.key(0), loop.INITIALISING))[1]
+    seed = int(jax.random.randint(key, (), 0, 2**31 - 1))
+    theirs = library().make(task, env_type="gymnasium", num_envs=1, seed=[seed])
+    observation, _ = theirs.reset()
+    for t in range(30):
+        own = jax.tree.map(lambda x: x[0], observation)
+        if env.spaces.observations != "index":
+            own = gymnasium.spaces.flatten(theirs.observation_space, own)
+        np.testing.assert_allclose(rows.frames[t], own, rtol=1e-3, atol=1e-4)
+        action = np.asarray(env.native_action(rows.actions[t]))[None]
+        observation, reward, terminated, truncated, _ = theirs.step(action)
+        assert rows.rewards[t] == pytest.approx(reward[0], rel=1e-3, abs=1e-4)
+        assert rows.endings[t] == (terminated | truncated)[0]
+        if rows.endings[t]:
+            observation, _ = theirs.reset()
+
+
+@pytest.mark.envpool
+@pytest.mark.parametrize(
+    ("task", "options", "reason"),
+    [
+        ("CarRacing-v3", {}, "are images"),
+        ("gfootball/11_vs_11_competition-v1", {}, "are images"),
+        ("D1Basic-v1", {}, "are images"),
+        ("BigfishEasy-v0", {}, "are images|Qt"),
+        ("BinPack-v2", {}, "a Box of int32"),
+        ("Go9x9-v1", {}, "several players"),
+        ("MiniGrid-Empty-5x5-v0", {"finite_horizon": False}, "depends on its time limit"),
+    ],
+)
+def test_the_other_families_are_refused_with_their_reason(task, options, reason):
+    with pytest.raises(jb.UserError, match=reason):
+        jb.envs.make(f"envpool/{task}", **options).check()
+
+
+@pytest.mark.envpool
+def test_without_no_ops_every_game_begins_alike():
+    def firsts(**options):
+        env = jb.envs.make("envpool/SpaceInvaders-v5", **options)
+        with pools.released_after():
+            return np.asarray(jax.vmap(env.reset)(jax.random.split(jax.random.key(0), 4))[1])
+
+    assert len(np.unique(firsts(noop_max=0), axis=0)) == 1 < len(np.unique(firsts(), axis=0))
 
 
 @pytest.mark.parametrize(

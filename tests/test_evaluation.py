@@ -323,6 +323,6 @@ def test_trulyppos_kl_is_from_the_policy_that_acted():
     state, _ = jb.train(agent, env, KEY, steps=32, records=1)
     wider = state.agent.trained.parameters | {"log_std": jnp.log(jnp.array([2.0]))}
     agent_state = state.agent._replace(trained=state.agent.trained._replace(parameters=wider))
-    _, seen = agent.for_length(64).learn(agent_state, env, Update(32, 0, KEY, True))
+    _, seen = agent.learn(agent_state, env, Update(32, 0, KEY, True))
     assert seen["kl"] == pytest.approx(np.log(2) + 1 / 8 - 1 / 2)
     assert seen["entropy"] == pytest.approx(stats.norm(0, 2).entropy())

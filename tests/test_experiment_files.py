@@ -68,7 +68,7 @@ def configurations(path, seeds=None, steps=None, episodes=None, changes=None):
             BASE.replace('"chain"', '"chains"'),
             "env.name: unknown environment 'chains'. Did you mean 'chain'",
         ),
-        (BASE.replace('"chain"', '"gymnasium/CartPole-v1"'), "has no transition table"),
+        (BASE.replace('"chain"', '"gymnax/SimpleBandit-bsuite"'), "nothing to learn"),
         (
             BASE.replace('"chain"', '"finite_mdp"\nprobability = [[[0.9]]]\nreward = 1'),
             "do not sum to one",
@@ -184,7 +184,7 @@ def test_python_objects_stand_in_for_tables(write):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(n, marks=[pytest.mark.envpool] * (n in ("atari", "mujoco")))
+        pytest.param(n, marks=[pytest.mark.envpool] * (n in ("atari", "dm_control", "mujoco")))
         for n in bundled_names()
     ],
 )

@@ -11,6 +11,7 @@ from scipy import optimize, stats
 import jaxrl_bias as jb
 from jaxrl_bias.core.validation import validated
 from jaxrl_bias.envs import Chain, FiniteMDP, GridWorld, MetaChain, Roulette, make
+from jaxrl_bias.experiment.expansion import expand
 
 
 def test_the_chain():
@@ -212,3 +213,22 @@ def test_under_vmap_a_setting_without_a_value_gives_nan_and_says_why(caplog):
     np.testing.assert_allclose(q, [2, 2**17, np.nan, np.nan], rtol=1e-6)
     assert np.isnan(value).tolist() == [False, False, True, True]
     assert "no finite value" in caplog.text and "do not sum to one" in caplog.text
+
+
+@pytest.mark.parametrize("branching", [1, 3, 6])
+def test_a_garnet_is_what_its_settings_say(branching):
+    tables = jb.envs.Garnet(states=7, actions=2_000, branching=branching).tables()
+    following = np.asarray(tables.next_state)
+    assert following.shape == (7, 2_000, branching) and np.diff(np.sort(following)).all()
+    np.testing.assert_allclose(np.bincount(following.ravel()) / following.size, 1 / 7, atol=0.01)
+    assert (tables.reward.mean(), tables.reward.std()) == pytest.approx((0, 1), abs=0.03)
+
+
+def test_garnets_differ_by_their_seed_alone_and_compile_once():
+    first, again, other = (jb.envs.Garnet(seed=seed).q_star() for seed in (1, 1, 2))
+    np.testing.assert_array_equal(first, again)
+    assert not np.allclose(first, other, equal_nan=True)
+    grid = expand(jb.Experiment.load("garnet"))
+    assert len({c.structure for c in grid.configurations}) == 5
+    with pytest.raises(jb.UserError, match="the limit is"):
+        jb.envs.Garnet(states=10**9).q_star()

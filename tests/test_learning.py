@@ -63,9 +63,7 @@ def test_dqn_reaches_the_published_score_on_minatar_breakout(tmp_path):
         agents={"DQN": {}},
     )
     print(dataset["return"].values)
-    assert (
-        7.5 <= dataset["return_mean"].values[0, -1] <= 11
-    )  # Young and Tian's figure shows about 9
+    assert 7.5 <= dataset["return_mean"].values[0, -1] <= 9  # Young and Tian's figure shows 8.0
 
 
 @pytest.mark.envpool
@@ -83,3 +81,27 @@ def test_the_inverted_pendulum_is_held_up(tmp_path, agent, steps):
     )
     print(dataset["eval_return"].values)
     assert (dataset["eval_return"].max("step") > 900).all()
+
+
+@pytest.mark.parametrize(("agent", "steps"), [("DroQ", 6_000), ("CrossQ", 15_000)])
+def test_the_later_baselines_swing_the_pendulum_up(tmp_path, agent, steps):
+    dataset = run(
+        tmp_path, steps=steps, seeds=4, records=6, env="gymnax/Pendulum-v1",
+        evaluation={"episodes": 20}, agents={agent: {}},
+    )  # fmt: skip
+    print(dataset["eval_return"].values, dataset["bias"].values[..., -1])
+    assert dataset["eval_return_mean"].values[0, -1] >= -200
+
+
+@pytest.mark.envpool
+def test_sac_balances_dm_controls_pole(tmp_path):
+    dataset = run(
+        tmp_path,
+        steps=40_000,
+        seeds=2,
+        records=8,
+        env="envpool/CartpoleBalance-v1",
+        agents={"SAC": {}},
+    )
+    print(dataset["eval_return"].values)
+    assert dataset["eval_return_mean"].values[0, -1] > 900

@@ -130,7 +130,7 @@ def test_where_it_cannot_go_on_it_says_so_before_training(run, caplog, first, th
     assert compiling == "Compiling"
 
 
-def test_a_learning_rate_that_falls_over_the_whole_run_cannot_go_on(run, caplog):
+def test_truly_ppo_goes_on(run):
     document = {
         "env": "gymnax/Pendulum-v1",
         "seeds": 1,
@@ -138,8 +138,7 @@ def test_a_learning_rate_that_falls_over_the_whole_run_cannot_go_on(run, caplog)
         "agents": {"TrulyPPO": {"rollout_steps": 8, "minibatches": 1, "epochs": 1}},
     }
     run(document, steps=20)
-    assert run(document, steps=40)[1] == 40
-    assert "anneal_steps was 20.0 and is 40.0" in caplog.text
+    assert run(document, steps=40)[1] == 20
 
 
 def test_the_plan_says_which_states_are_kept_and_the_folder_holds_that_much(run):

@@ -21,7 +21,7 @@ class Screens(Environment):
     spaces = Spaces("frames", (3, 1, 1), 2)
 
 
-REPLAY = Replay(Screens.spaces, capacity=10, time_limit=LIMIT, n_step=2)
+REPLAY = Replay(Screens.spaces, capacity=10, truncation_gap=LIMIT, n_step=2)
 add, batch = jax.jit(REPLAY.add), jax.jit(REPLAY.batch)
 
 
@@ -86,7 +86,7 @@ def test_nothing_is_learnt_across_a_lost_simulator():
 
 
 def test_grids_come_back_from_their_bits():
-    replay = Replay(Spaces("grid", (3, 3, 5), 2), capacity=4, time_limit=1)
+    replay = Replay(Spaces("grid", (3, 3, 5), 2), capacity=4, truncation_gap=1)
     first, last = np.random.default_rng(0).random((2, 3, 3, 5)) < 0.5
     rows = replay.add(
         replay.init(), Transition(first, 1, 0.0, last, False, True, 0, True), jnp.int32(0)

@@ -17,7 +17,11 @@ from jaxrl_bias.rules import (
     AdaptiveTQC,
     Averaged,
     Maxmin,
+    Mellowmax,
+    Pessimistic,
     Rule,
+    Softmax,
+    WeightedDouble,
 )
 from jaxrl_bias.rules.shapes import check_shapes, is_linear
 
@@ -47,6 +51,17 @@ def target(rule, k=0, selecting=VALUES, evaluating=VALUES, key=KEY):
         (Maxmin(members=3), 0, 2),  # the minima are 1, 0, 2
         (REDQ(members=3, subset=3), 0, 1),  # the mean picks action 0
         (TQC(members=3, atoms=1, drop=1 / 3), 0, 1.5),  # of 1, 2 and 7
+        (Softmax(inverse_temperature=np.log(2)), 0, (2 + 5 * 32 + 2 * 4) / 38),
+        (Softmax(members=2, inverse_temperature=0.0), 0, 3),
+        (Softmax(inverse_temperature=1e4), 0, 5),
+        (Mellowmax(inverse_temperature=np.log(2)), 0, np.log2(38 / 3)),
+        (Mellowmax(inverse_temperature=1e-7), 0, 8 / 3),
+        (Mellowmax(inverse_temperature=1e4), 0, 5 - np.log(3) / 1e4),
+        # Member 0's best and worst are actions 1 and 0, which the other has 7 apart: β is 7 / 8.
+        (WeightedDouble(), 0, 7 / 8 * 5),
+        (WeightedDouble(c=4.0), 1, (7 + 1) / 2),
+        (Pessimistic(pessimism=1.0), 0, 2),  # as Maxmin
+        (Pessimistic(pessimism=0.25), 0, 4 - 0.75),
     ],
 )
 def test_hand_worked_targets(rule, k, expected):
@@ -55,6 +70,19 @@ def test_hand_worked_targets(rule, k, expected):
 
 def test_one_set_of_values_selects_and_the_other_evaluates():
     assert target(QL(), selecting=-VALUES, evaluating=10 * VALUES) == 10
+
+
+def test_the_soft_rules_weigh_what_evaluates_by_what_selects():
+    shares = np.array([2, 32, 4]) / 38
+    other = {"evaluating": jnp.array([[[3.0], [0.0], [1.0], [50.0]]])}
+    assert target(Softmax(inverse_temperature=np.log(2)), **other) == pytest.approx(10 / 38)
+    penalty = (shares * np.log2(3 * shares)).sum()  # the softmax's divergence from uniform, over τ
+    found = target(Mellowmax(inverse_temperature=np.log(2)), **other)
+    assert found == pytest.approx(10 / 38 - penalty, abs=1e-5)
+
+
+def test_an_actor_can_climb_pessimistic_members_that_agree():
+    assert jax.grad(Pessimistic().act)(jnp.ones((2, 1))).tolist() == [[0.5], [0.5]]
 
 
 def test_tqc_pools_sorts_and_drops_a_fraction():
@@ -127,7 +155,7 @@ def test_a_wrong_shape_is_told_in_the_rules_own_terms():
 
 def test_only_means_of_members_are_linear():
     linear = {name for name, cls in RULES.items() if is_linear(cls(atoms=1))}
-    assert linear == {"ql", "dql", "ebql", "averaged", "adaptive_ebql"}
+    assert linear == {"ql", "softmax", "dql", "ebql", "averaged", "adaptive_ebql"}
 
 
 def test_floats_are_traced_and_the_rest_is_static():

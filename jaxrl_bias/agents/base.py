@@ -1,5 +1,6 @@
 """The one interface that the training loop sees of any agent."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -59,7 +60,13 @@ class UpdateSchedule(NamedTuple):
     first: int = 0  # the earliest step
     period: int = 1  # the agent learns at the steps that this divides
     calls: int = 1  # of `learn`, at each such step
-    target_period: int | None = None  # `copy_target` follows the steps that this divides
+
+
+class Periodic(NamedTuple):
+    """A change of the state that follows each step whose number `period` divides, but the first."""
+
+    period: int
+    change: Callable[[Any, Array], Any]  # of the state and a key
 
 
 class Agent(Settings):
@@ -73,10 +80,6 @@ class Agent(Settings):
 
     def resolve(self, env: Environment) -> Self:
         """This agent with every default filled in. Raises `UserError` if it cannot run in `env`."""
-        raise NotImplementedError
-
-    def for_length(self, steps: int) -> Self:
-        """This agent with any default filled in that depends on the run's length."""
         return self
 
     def init(self, env: Environment, key: Array) -> Any:
@@ -99,6 +102,14 @@ class Agent(Settings):
         """Take in one transition: update a table, or write to a replay or a rollout."""
         raise NotImplementedError
 
+    def initial_extra(self, env: Environment, key: Array) -> Any:
+        """A subclass's own state, as any pytree of arrays. It becomes `state.extra`."""
+        return ()
+
+    def after_step(self, state: Any, env: Environment, transition: Transition, key: Array) -> Any:
+        """A subclass's change of the state, once `observe` has taken in a transition."""
+        return state
+
     def value(self, state: Any, env: Environment, observation: Array, action: Array) -> Array:
         """The acting value of one pair."""
         return self.rule.act(self.atoms(state, env, observation, action))
@@ -118,8 +129,12 @@ class Agent(Settings):
         raise NotImplementedError
 
     def parameters(self, state: Any) -> Any:
-        """All that `policy` needs of the state."""
-        raise NotImplementedError
+        """All that `policy` and `value` need of the state."""
+        return state
+
+    def restored(self, parameters: Any) -> Any:
+        """A state that holds only these `parameters`."""
+        return parameters
 
     def is_finite(self, state: Any) -> Array:
         """False once the run has diverged."""
@@ -150,10 +165,10 @@ class Agent(Settings):
         """`learn`, traced once for all who ask for its shapes."""
         return self.learn(state, env, update)
 
-    def copy_target(self, state: Any, is_due: Array) -> Any:
-        """If `is_due`, with the target networks set to the online ones."""
-        raise NotImplementedError
+    def periodic(self, env: Environment) -> list[Periodic]:
+        """For an agent that learns in updates: target copies and the like, in their order."""
+        return []
 
     def interrupt(self, state: Any, env: Environment, step: Array) -> Any:
         """The episode was lost before `step`: join no later experience to it."""
-        raise NotImplementedError
+        return state

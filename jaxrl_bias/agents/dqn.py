@@ -1,4 +1,4 @@
-"""Deep Q-learning with any rule, and Rainbow, which is the same with every switch on."""
+"""Deep Q-learning with any rule."""
 
 import functools
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -10,46 +10,32 @@ from jax import Array
 from msgspec import Meta
 
 from jaxrl_bias import losses
-from jaxrl_bias.agents.base import Decision, Diagnostics, Transition, Update, UpdateSchedule
-from jaxrl_bias.agents.deep import Code, Optimizer, ReplayAgent, Trained, Widths, build
+from jaxrl_bias.agents import categorical, dqn_defaults, exploration, modules
+from jaxrl_bias.agents.base import Decision, Diagnostics, Transition, Update
+from jaxrl_bias.agents.deep import Code, Trained, Widths
+from jaxrl_bias.agents.exploration import Exploration
 from jaxrl_bias.agents.networks import Convolutions
 from jaxrl_bias.agents.priorities import Priorities
-from jaxrl_bias.agents.q_network import CONVOLUTIONS, Head, QNetwork, Trunk
-from jaxrl_bias.agents.replay import Batch, Replay, Rows
-from jaxrl_bias.agents.support import clipped_share, widened
-from jaxrl_bias.core import randomness
+from jaxrl_bias.agents.q_network import CONVOLUTIONS, Head, QNetwork, Trunk, only_members
+from jaxrl_bias.agents.replay import Batch
+from jaxrl_bias.agents.replay_agent import ReplayAgent
+from jaxrl_bias.agents.scale import Scale, normalized
 from jaxrl_bias.core.control import select
 from jaxrl_bias.core.errors import require
-from jaxrl_bias.core.settings import AUTO, Count, Fraction, NonNegative, Positive, Scalar
-from jaxrl_bias.envs.base import Environment
+from jaxrl_bias.core.randomness import branch, child, epsilon_greedy, greedy, integer
+from jaxrl_bias.core.settings import AUTO, Fraction, NonNegative, Positive, Scalar
+from jaxrl_bias.envs.base import Environment, Spaces
 from jaxrl_bias.rules.shapes import is_linear
-
-# Ours for small tasks, Young and Tian's for MinAtar, and the EBQL authors' for Atari.
-_DEFAULTS: dict[str, tuple[Any, Any, Any]] = {
-    "widths":            ((64, 64),  (128,),             (512,)),
-    "optimizer":         ("adam",    "centered_rmsprop", "rmsprop"),
-    "learning_rate":     (1e-3,      2.5e-4,             2.5e-4),
-    "loss":              ("squared", "huber",            "huber"),
-    "max_gradient_norm": (None,      None,               10.0),
-    "batch_size":        (64,        32,                 32),
-    "replay_capacity":   (50_000,    100_000,            1_000_000),
-    "warmup_steps":      (1_000,     5_000,              50_000),
-    "update_period":     (1,         1,                  4),
-    "target_period":     (250,       1_000,              10_000),
-    "epsilon":           (0.05,      0.1,                0.1),
-    "epsilon_steps":     (1e4,       1e5,                1e6),
-    "eval_epsilon":      (0.0,       0.001,              0.001),
-    "support":           ((-100.0, 100.0), (-25.0, 25.0), (-10.0, 10.0)),
-    "importance_steps":  (1e5,       5e6,                5e7),
-}  # fmt: skip
-_COLUMNS = {"index": 0, "vector": 0, "grid": 1, "frames": 2}
 
 
 class DQNState(NamedTuple):
     online: Trained
-    target: Any
-    rows: Rows
-    priorities: Priorities | None
+    target: Any = None  # several snapshots lie along a leading axis, the newest first
+    rows: Any = None
+    observations: Scale | None = None
+    priorities: Priorities | None = None
+    member: Array | None = None  # the one that acts in this episode
+    extra: Any = ()
 
 
 class DQN(ReplayAgent):
@@ -60,10 +46,13 @@ class DQN(ReplayAgent):
     shared_trunk: bool = True
     learners: Literal["one", "all"] = "all"
     double: bool = AUTO  # online values select; on by default for dql and ebql
+    snapshots: Annotated[int, Meta(ge=1, le=1_000)] = 1  # the target is the mean of so many copies
     loss: Literal["squared", "huber"] = AUTO
-    update_period: Count = AUTO
-    target_period: Count = AUTO  # in environment steps
-    epsilon_start: Fraction = 1.0
+
+    exploration: Exploration = "epsilon"
+    ucb_scale: float = 1.0
+    random_warmup: bool = AUTO  # ε is 1 in the warm-up, and begins to fall only after it
+    epsilon_start: Fraction = AUTO
     epsilon: Fraction = AUTO
     epsilon_steps: Positive = AUTO
     eval_epsilon: Fraction = AUTO
@@ -71,7 +60,6 @@ class DQN(ReplayAgent):
     dueling: bool = False
     noisy: bool = False
     noise_scale: NonNegative = 0.5
-    n_step: Annotated[int, Meta(ge=1, le=1_000)] = 1
     categorical: bool = False
     categories: Annotated[int, Meta(ge=2, le=10_000)] = 51
     support: tuple[float, float] = AUTO
@@ -80,7 +68,13 @@ class DQN(ReplayAgent):
     importance_exponent: Fraction = 0.4  # rises to 1 over `importance_steps`
     importance_steps: Positive = AUTO
 
+    _state = DQNState
+
     def check(self) -> None:
+        exploration.check(self.exploration, self.rule)
+        if self.double is False:
+            self.rule.require_one_set("dqn without double")
+        require(self.snapshots == 1 or self.polyak is None, "snapshots are copies; unset polyak")
         require(
             self.support is None or self.support[0] < self.support[1], "support must be [low, high]"
         )
@@ -92,38 +86,34 @@ class DQN(ReplayAgent):
 
     def resolve(self, env: Environment) -> Self:
         require(not env.spaces.continuous, "dqn needs discrete actions; use sac or td3")
-        column = _COLUMNS[env.spaces.observations]
-        agent = self.with_defaults(**{name: row[column] for name, row in _DEFAULTS.items()})
+        defaults, rule = self._defaults(env.spaces), self.rule
+        target_period = defaults.pop("target_period")
         if self.categorical and self.support is None:
-            agent = agent.replace(support=widened(agent.support, env))
-        epsilon = 0.01 if agent.optimizer in ("rmsprop", "centered_rmsprop") else 1e-8
-        double = self.rule.agent_defaults.get("double", False)
-        agent = agent.with_defaults(double=double, optimizer_epsilon=epsilon)
-        agent.require_room(env)
-        return agent
-
-    def replay(self, env: Environment) -> Replay:
-        return Replay(env.spaces, self.replay_capacity, env.time_limit, self.n_step)
+            defaults["support"] = categorical.widened(defaults["support"], env, self.reward_scale)
+        agent = self.with_defaults(**defaults)
+        agent = agent.with_defaults(
+            double=rule.agent_defaults.get("double", rule.needs_double),
+            optimizer_epsilon=0.01 if agent.optimizer in ("rmsprop", "centered_rmsprop") else 1e-8,
+        )
+        return agent._resolved(env, target_period=target_period)
 
     def network(self, env: Environment) -> QNetwork:
         spaces, noise = env.spaces, self.noise_scale if self.noisy else None
-        torso = None if self.torso is None else build(self.torso)
+        torso = None if self.torso is None else modules.build(self.torso)
         if torso is None and spaces.observations in CONVOLUTIONS:
             torso = Convolutions(CONVOLUTIONS[spaces.observations], self.activate, self.precision)
         outputs = self.categories if self.categorical else self.rule.atoms
-        head = Head(
-            spaces.actions,
-            self.mlp(self.widths[-1:], spaces.actions * outputs, noise=noise),
-            self.mlp(self.widths[-1:], outputs, noise=noise) if self.dueling else None,
-        )
-        trunk = Trunk(spaces, torso, self.mlp(self.widths[:-1]))
+        stream = functools.partial(self.mlp, self.widths[-1:], noise=noise, dropout=self.dropout)
+        baseline = stream(outputs) if self.dueling else None
+        head = Head(spaces.actions, stream(spaces.actions * outputs), baseline)
+        trunk = Trunk(spaces, torso, self.mlp(self.widths[:-1], dropout=self.dropout))
         return QNetwork(trunk, head, self.rule.members, self.shared_trunk)
 
     def init(self, env: Environment, key: Array) -> DQNState:
-        parameters = self.network(env).init(key)
-        priorities = Priorities.empty(self.replay_capacity) if self.prioritized else None
-        return DQNState(
-            self.with_optimizer(parameters), parameters, self.replay(env).init(), priorities
+        state = super().init(env, key)
+        return state._replace(
+            priorities=Priorities.empty(self.replay_capacity) if self.prioritized else None,
+            member=exploration.first_member(self.exploration, self.rule, child(key, 0)),
         )
 
     def trimmed(self, state: DQNState, env: Environment, steps: int) -> DQNState:
@@ -132,31 +122,41 @@ class DQN(ReplayAgent):
         return super().trimmed(state, env, steps)._replace(priorities=priorities)
 
     def parameters(self, state: DQNState) -> Any:
-        return state.online.parameters
+        return self._with_scale(state, state.online.parameters)
+
+    def restored(self, parameters: Any) -> DQNState:
+        return DQNState(Trained(parameters, None), observations=parameters.get("observations"))
 
     def act(
         self, state: DQNState, env: Environment, observation: Array, step: Array, key: Array
     ) -> Decision:
-        decayed = jnp.clip((step - self.warmup_steps) / self.epsilon_steps, 0, 1)
+        elapsed = step - self.warmup_steps * self.random_warmup
+        decayed = jnp.minimum(elapsed / self.epsilon_steps, 1)
         epsilon = self.epsilon_start + decayed * (self.epsilon - self.epsilon_start)
-        epsilon = jnp.where(step < self.warmup_steps, 1.0, epsilon)
-        noise, key = randomness.branch(key, 2)
-        acting = self._acting(self.parameters(state), env, observation, noise)
-        return Decision(randomness.epsilon_greedy(acting, env.legal(observation), epsilon, key))
+        noise, key, explore_key = branch(key, 3)
+        z = self._values(state, env, observation[None], noise)[0]
+        scores = self.explore(state, env, observation, z, explore_key)
+        epsilon = jnp.where(elapsed < 0, 1.0, epsilon)
+        return Decision(exploration.action(scores, env.legal(observation), epsilon, key))
+
+    def explore(
+        self, state: Any, env: Environment, observation: Array, z: Array, key: Array
+    ) -> Array:
+        """Scores [actions] that training is ε-greedy on, from `z` [members, actions, atoms]."""
+        return exploration.scores(self.exploration, self.rule, z, state.member, self.ucb_scale, key)
 
     def policy(
         self, parameters: Any, env: Environment, observation: Array, greedy: Scalar, key: Array
     ) -> Decision:
-        acting, legal = self._acting(parameters, env, observation), env.legal(observation)
-        return Decision(randomness.epsilon_greedy(acting, legal, self.eval_epsilon, key))
+        z = self._values(self.restored(parameters), env, observation[None])[0]
+        acting = jax.vmap(self.rule.act, 1)(z)
+        return Decision(epsilon_greedy(acting, env.legal(observation), self.eval_epsilon, key))
 
     def atoms(self, state: DQNState, env: Environment, observation: Array, action: Array) -> Array:
-        outputs = self.network(env)(self.parameters(state), observation[None])
-        return self._atoms(outputs[0])[:, action]
+        return self._values(state, env, observation[None])[0, :, action]
 
     def table(self, state: DQNState, env: Environment) -> Array:
-        states = jnp.arange(env.spaces.shape[0])
-        return self._atoms(self.network(env)(self.parameters(state), states))
+        return self._values(state, env, jnp.arange(env.spaces.shape[0]))
 
     def observe(
         self,
@@ -167,115 +167,131 @@ class DQN(ReplayAgent):
         step: Array,
         key: Array,
     ) -> DQNState:
-        state = super().observe(state, env, transition, memo, step, key)
-        if state.priorities is None:
-            return state
-        # One step has just come within the span that can be sampled, and one is about to leave it.
-        replay = self.replay(env)
-        entering, leaving = step - self.n_step, step + replay.depth - 1
-        fresh = jnp.where(entering >= 0, state.priorities.largest, 0)
-        rows = jnp.stack([entering, leaving]) % replay.capacity
-        priorities = state.priorities.set(rows, jnp.stack([fresh, 0]), transition.active)
-        return state._replace(priorities=priorities)
-
-    def update_schedule(self) -> UpdateSchedule:
-        first = max(self.warmup_steps, self.n_step + 1)
-        return UpdateSchedule(first, self.update_period, target_period=self.target_period)
-
-    def copy_target(self, state: DQNState, is_due: Array) -> DQNState:
-        return state._replace(target=select(is_due, self.parameters(state), state.target))
+        state, replay = super().observe(state, env, transition, memo, step, key), self.replay(env)
+        return state._replace(
+            priorities=state.priorities
+            and state.priorities.after_writing(replay, step, transition.active),
+            member=exploration.next_member(state.member, self.rule, transition, child(key, 2)),
+        )
 
     def learn(
         self, state: DQNState, env: Environment, update: Update
     ) -> tuple[DQNState, Diagnostics]:
-        sample_key, target_key, noise_key, member_key = randomness.branch(
-            update.key(update.number), 4
-        )
-        steps, batch = self._sample(state, env, update.step, sample_key)
+        keys, active = branch(update.key(update.number), 7), update.active
+        sample_key, target_key, noise, member_key, dropout, before_key, after_key = keys
+        steps, importance = self._sample(state, env, update.step, sample_key)
+        batch = self._batch(state, env, steps, before_key)
         targets, following, of_targets = self._targets(state, env, batch, target_key)
         learns = self._learning_members(member_key)
 
-        def loss(parameters: Any) -> tuple[Array, tuple[Array, Array]]:
-            outputs = self.network(env)(parameters, batch.observation, noise_key)
+        def loss(parameters: Any) -> tuple[Array, Any]:
+            forward = self.network(env).forward
+            outputs, moved = forward(parameters, batch.observation, noise=noise, dropout=dropout)
             # A sum over a mask, because the gradient of a gather is a slow scatter.
             is_taken = jnp.arange(env.spaces.actions) == batch.action[:, None]
             taken = jnp.where(is_taken[:, None, :, None], outputs, 0).sum(2)
             each, errors = self._losses(taken, targets)
-            return (batch.weight * (each * learns).sum(1)).mean(), (taken, errors.mean(1))
+            total = batch.weight * importance * (self._masked(batch, each) * learns).sum(1)
+            return total.mean(), (taken, errors.mean(1), moved)
 
-        parameters = self.parameters(state)
-        (total, (taken, errors)), gradients = jax.value_and_grad(loss, has_aux=True)(parameters)
-        online = self.apply_gradients(state.online, gradients, update.active)
+        with_gradients = jax.value_and_grad(loss, has_aux=True)
+        (total, (taken, errors, moved)), gradients = with_gradients(state.online.parameters)
+        online = self.apply_gradients(state.online, gradients, active, moved=moved)
         if self.learners == "one":
-            online = _only(learns, online, state.online)
+            online = only_members(learns, online, state.online)
         priorities = state.priorities and state.priorities.set(
             steps % self.replay_capacity,
             jnp.maximum(errors, 1e-6) ** self.priority_exponent,
-            update.active,
+            active,
         )
-        state = state._replace(online=online, priorities=priorities)
-        of_ensemble = self.ensemble_diagnostics(self._atoms(taken), following)
+        state = self._after_gradients(state._replace(online=online, priorities=priorities), active)
+        state = select(active, self.after_update(state, env, batch, after_key), state)
+        of_ensemble = self._ensemble_diagnostics(self._atoms(taken), following)
         return state, {"loss": total} | of_targets | of_ensemble
+
+    def _defaults(self, spaces: Spaces) -> dict[str, Any]:
+        is_qr_dqn = spaces.observations == "frames" and self.rule.atoms > 1 and not self.optimizer
+        return dqn_defaults.usual(spaces) | (dqn_defaults.QUANTILES_ON_ATARI if is_qr_dqn else {})
+
+    def _networks(self, env: Environment, key: Array) -> dict[str, Any]:
+        target = parameters = self.network(env).init(key)
+        if self.snapshots > 1:
+            target = jax.tree.map(lambda x: x[None].repeat(self.snapshots, 0), parameters)
+        return {"online": self.with_optimizer(parameters), "target": target}
+
+    def _move_targets(self, state: DQNState) -> DQNState:
+        online = state.online.parameters
+        if self.snapshots == 1:
+            return state._replace(target=self._followed(online, state.target))
+        shifted = jax.tree.map(
+            lambda x, old: jnp.concatenate([x[None], old[:-1]]), online, state.target
+        )
+        return state._replace(target=shifted)
 
     def _learning_members(self, key: Array) -> Array:
         members = self.rule.members
         if self.learners == "all":
             return jnp.ones(members, bool)
-        return jnp.arange(members) == randomness.integer(key, members)
+        return jnp.arange(members) == integer(key, members)
 
     def _sample(
         self, state: DQNState, env: Environment, written: Array, key: Array
-    ) -> tuple[Array, Batch]:
-        replay, importance = self.replay(env), jnp.ones(())
+    ) -> tuple[Array, Scalar]:
+        """Steps, and their importance weights."""
         if state.priorities is None:
-            steps = replay.draw(written, self.batch_size, key)
-        else:
-            left = jnp.maximum(1 - written / self.importance_steps, 0)
-            exponent = 1 - left * (1 - self.importance_exponent)
-            rows, importance = state.priorities.draw(self.batch_size, exponent, key)
-            steps = written - 1 - (written - 1 - rows) % replay.capacity
-        batch = replay.batch(state.rows, steps, env.discount)
-        return steps, batch._replace(weight=batch.weight * importance)
+            return self.replay(env).draw(written, self.batch_size, key), 1.0
+        left = jnp.maximum(1 - written / self.importance_steps, 0)
+        exponent = 1 - left * (1 - self.importance_exponent)
+        rows, importance = state.priorities.draw(self.batch_size, exponent, key)
+        return written - 1 - (written - 1 - rows) % self.replay_capacity, importance
 
     def _targets(
         self, state: DQNState, env: Environment, batch: Batch, key: Array
     ) -> tuple[Array, Array, Diagnostics]:
         """Each member's target [batch, members, n], the best next action's values, and figures."""
-        rule_key, target_noise, online_noise = randomness.branch(key, 3)
-        network, following = self.network(env), batch.next_observation
-        outputs = network(state.target, following, target_noise)
-        selecting = self._atoms(
-            network(self.parameters(state), following, online_noise) if self.double else outputs
-        )
-        legal = jax.vmap(env.legal)(following)
+        rule_key, target_key, online_key = branch(key, 3)
+
+        def at_next(parameters: Any, key: Array) -> Array:
+            dropout = modules.unless_statistics(parameters, key)
+            return self.network(env)(parameters, batch.next_observation, noise=key, dropout=dropout)
 
         def at_best(selecting: Array, outputs: Array, legal: Array) -> Array:
-            best = randomness.greedy(jax.vmap(self.rule.act, 1)(selecting), legal, rule_key)
+            best = greedy(jax.vmap(self.rule.act, 1)(selecting), legal, rule_key)
             return self._atoms(outputs)[:, best]
 
+        if self.snapshots == 1:
+            outputs = at_next(state.target, target_key)
+        else:
+            keys = jax.random.split(target_key, self.snapshots)
+            outputs = self._averaged(jax.vmap(at_next)(state.target, keys))
+        online = at_next(state.online.parameters, online_key) if self.double else outputs
+        given = self._atoms(online), outputs, jax.vmap(env.legal)(batch.next_observation)
         target = functools.partial(self._target, key=rule_key)
-        targets, figures = jax.vmap(target)(selecting, outputs, legal, batch.reward, batch.discount)
-        best = jax.vmap(at_best)(selecting, outputs, legal)
-        return targets, best, jax.tree.map(jnp.mean, figures)
+        targets, figures = jax.vmap(target)(*given, batch.reward, batch.discount)
+        return targets, jax.vmap(at_best)(*given), jax.tree.map(jnp.mean, figures)
 
-    def _target(
-        self,
-        selecting: Array,
-        outputs: Array,
-        legal: Array,
-        reward: Array,
-        discount: Array,
-        key: Array,
-    ) -> tuple[Array, Diagnostics]:
-        if not self.categorical:
-            atoms = losses.rule_target(self.rule, selecting, outputs, legal, reward, discount, key)
-            return atoms, {}
-        # The rule mixes the members' probabilities, and the reward moves their support.
-        mixed = losses.rule_target(self.rule, selecting, jax.nn.softmax(outputs), legal, 0, 1, key)
-        support = self._support()
-        moved = reward + discount * support
-        clipped = {"clipped_share": clipped_share(moved, mixed, support)}
-        return losses.categorical_projection(moved, mixed, support), clipped
+    def _values(
+        self, state: DQNState, env: Environment, observations: Array, noise: Array | None = None
+    ) -> Array:
+        """[batch, members, actions, atoms], of observations and in units as the task has them."""
+        seen = normalized(state.observations, observations)
+        outputs = self.network(env)(state.online.parameters, seen, noise=noise)
+        return self._in_task_units(self._atoms(outputs))
+
+    # A network's outputs are atoms, or under C51 the logits of a distribution.
+
+    def _atoms(self, outputs: Array) -> Array:
+        return categorical.expected(outputs, self._support()) if self.categorical else outputs
+
+    def _averaged(self, outputs: Array) -> Array:
+        if self.categorical:
+            return jax.nn.logsumexp(jax.nn.log_softmax(outputs), 0)
+        return outputs.mean(0)
+
+    def _target(self, *transition: Array, key: Array) -> tuple[Array, Diagnostics]:
+        if self.categorical:
+            return categorical.target(self.rule, self._support(), *transition, key=key)  # type: ignore[misc]
+        return losses.rule_target(self.rule, *transition, key=key), {}  # type: ignore[misc]
 
     def _losses(self, taken: Array, targets: Array) -> tuple[Array, Array]:
         """The loss and the size of the error, each [batch, members]."""
@@ -283,52 +299,8 @@ class DQN(ReplayAgent):
             divergence = optax.losses.kl_divergence(jax.nn.log_softmax(taken), targets)
             return divergence, divergence
         each = losses.regression(taken, targets, self.rule.masses(targets.shape[-1]), self.loss)
-        return each, jnp.abs(self.rule.expectation(targets) - taken.mean(-1))
-
-    def _acting(
-        self, parameters: Any, env: Environment, observation: Array, noise: Array | None = None
-    ) -> Array:
-        z = self._atoms(self.network(env)(parameters, observation[None], noise)[0])
-        return jax.vmap(self.rule.act, 1)(z)
-
-    def _atoms(self, outputs: Array) -> Array:
-        """What a rule sees of a network's outputs: under C51, the expected value alone."""
-        if not self.categorical:
-            return outputs
-        return (jax.nn.softmax(outputs) * self._support()).sum(-1, keepdims=True)
+        # Summed over quantiles: a mean's gradients would be lost beside RMSprop's ε.
+        return self.rule.atoms * each, jnp.abs(self.rule.expectation(targets) - taken.mean(-1))
 
     def _support(self) -> Array:
         return jnp.linspace(self.support[0], self.support[1], self.categories)
-
-
-class Rainbow(DQN):
-    """Double selection, duelling, noisy layers, C51, three-step returns and prioritised replay."""
-
-    double: bool = True
-    dueling: bool = True
-    noisy: bool = True
-    categorical: bool = True
-    prioritized: bool = True
-    n_step: int = 3
-    optimizer: Optimizer = "adam"
-
-    def resolve(self, env: Environment) -> Self:
-        agent = self
-        if self.noisy and env.spaces.observations in CONVOLUTIONS:
-            agent = agent.with_defaults(epsilon=0.0, epsilon_steps=1.0)
-        if env.spaces.observations == "frames":
-            agent = agent.with_defaults(
-                learning_rate=6.25e-5, warmup_steps=20_000, target_period=8_000
-            )
-        return DQN.resolve(agent.with_defaults(optimizer_epsilon=1.5e-4), env)
-
-
-def _only(learns: Array, new: Trained, old: Trained) -> Trained:
-    """Leave unchanged the members that do not learn. The optimiser's momentum would move them."""
-
-    def keep(path: Any, new: Array, old: Array) -> Array:
-        if jax.tree_util.DictKey("members") not in path or new.shape[:1] != learns.shape:
-            return new
-        return jnp.where(jnp.expand_dims(learns, range(1, new.ndim)), new, old)
-
-    return jax.tree.map_with_path(keep, new, old)

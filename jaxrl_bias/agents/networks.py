@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_bias.core.randomness import coins
+
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu"]
 Precision = Literal["tensorfloat32", "float32", "bfloat16"]
 
@@ -54,6 +56,39 @@ class Dense(nn.Module):
         return y + scale * out.astype(dtype)
 
 
+class BatchRenorm(nn.Module):
+    """Ioffe's batch renormalisation, which is plain batch normalisation for its first updates.
+
+    Later, a batch is scaled by the running statistics, while gradients flow through its own.
+    """
+
+    momentum: float = 0.99
+    warmup: int = 100_000
+    epsilon: float = 1e-3
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        shape, x = x.shape[-1:], x.astype(jnp.float32)
+        mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
+        variance = self.variable("batch_stats", "variance", jnp.ones, shape)
+        updates = self.variable("batch_stats", "updates", jnp.zeros, ())
+        scale = self.param("scale", nn.initializers.ones, shape)
+        bias = self.param("bias", nn.initializers.zeros, shape)
+        std = jnp.sqrt(variance.value + self.epsilon)
+        if not train:
+            return (x - mean.value) * (scale / std) + bias
+
+        own_mean, own_variance = x.mean(0), x.var(0)
+        own_std = jnp.sqrt(own_variance + self.epsilon)
+        r, d = jnp.clip(own_std / std, 1 / 3, 3), jnp.clip((own_mean - mean.value) / std, -5, 5)
+        is_warm = updates.value >= self.warmup
+        r, d = jax.lax.stop_gradient((jnp.where(is_warm, r, 1), jnp.where(is_warm, d, 0)))
+        mean.value += (1 - self.momentum) * (own_mean - mean.value)
+        variance.value += (1 - self.momentum) * (own_variance - variance.value)
+        updates.value += 1
+        return (x - own_mean) * (scale * r / own_std) + (scale * d + bias)
+
+
 class MLP(nn.Module):
     """Hidden layers at `precision`, then a linear one in full float32 if there are `outputs`."""
 
@@ -63,13 +98,21 @@ class MLP(nn.Module):
     layer_norm: bool = False
     precision: Precision = "float32"
     noise: Any = None
+    dropout: Any = None
+    batch_norm: bool = False
 
     @nn.compact
-    def __call__(self, *inputs: Array) -> Array:
+    def __call__(self, *inputs: Array, train: bool = False) -> Array:
         x = jnp.concatenate(inputs, -1)
+        x = BatchRenorm()(x, train) if self.batch_norm else x
         for width in self.widths:
             x = Dense(width, self.precision, self.noise)(x)
+            if train and self.dropout is not None:
+                # Flax's own draws take longer on a CPU than the layer's matmuls do.
+                is_dropped = coins(self.make_rng("dropout"), self.dropout, x.shape)
+                x = jnp.where(is_dropped, 0, x / (1 - self.dropout)).astype(x.dtype)
             x = self.activation(nn.LayerNorm(dtype=x.dtype)(x) if self.layer_norm else x)
+            x = BatchRenorm()(x, train) if self.batch_norm else x
         return x if self.outputs is None else Dense(self.outputs, noise=self.noise)(x)
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_bias.agents.replay import Replay
 from jaxrl_bias.core.control import select
 from jaxrl_bias.core.integers import ceil_div
 from jaxrl_bias.core.settings import Scalar
@@ -37,6 +38,13 @@ class Priorities(NamedTuple):
             sums = levels[-1][rows].sum(1)  # summed afresh, so that rounding never builds up
         largest = select(active, jnp.maximum(self.largest, priorities.max()), self.largest)
         return Priorities(tuple(levels), largest)
+
+    def after_writing(self, replay: Replay, step: Array, active: Scalar) -> "Priorities":
+        """One step has just come within the span that can be sampled, and one is about to leave."""
+        entering, leaving = step - replay.n_step, step + replay.depth - 1
+        fresh = jnp.where(entering >= 0, self.largest, 0)
+        rows = jnp.stack([entering, leaving]) % replay.capacity
+        return self.set(rows, jnp.stack([fresh, 0]), active)
 
     def draw(self, count: int, exponent: Scalar, key: Array) -> tuple[Array, Array]:
         """Rows in proportion to their priorities, and importance weights of at most 1."""

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_bias.agents import modules
 from jaxrl_bias.envs.base import Spaces
 
 # (features, kernel, stride) of each convolution
@@ -19,16 +20,18 @@ class Trunk(nn.Module):
     torso: nn.Module | None
     hidden: nn.Module
 
-    def __call__(self, observations: Array) -> Array:
+    def __call__(self, observations: Array, train: bool = False) -> Array:
         match self.spaces.observations:
             case "index":
-                x = jax.nn.one_hot(observations, *self.spaces.shape)
+                sizes = self.spaces.factors or self.spaces.shape
+                digits = jnp.unravel_index(observations, sizes) if sizes[1:] else [observations]
+                x = jnp.concatenate(list(map(jax.nn.one_hot, digits, sizes)), 1)
             case "frames":
                 x = jnp.moveaxis(observations, 1, -1) / 255
             case _:
                 x = observations.astype(jnp.float32)
-        x = x if self.torso is None else self.torso(x)
-        return self.hidden(x.reshape(len(x), -1))
+        x = x if self.torso is None else self.torso(x, **modules.mode(self.torso, train))
+        return self.hidden(x.reshape(len(x), -1), train=train)
 
 
 class Head(nn.Module):
@@ -38,11 +41,11 @@ class Head(nn.Module):
     advantages: nn.Module
     baseline: nn.Module | None
 
-    def __call__(self, features: Array) -> Array:
-        x = self.advantages(features).reshape(len(features), self.actions, -1)
+    def __call__(self, features: Array, train: bool = False) -> Array:
+        x = self.advantages(features, train=train).reshape(len(features), self.actions, -1)
         if self.baseline is None:
             return x
-        return self.baseline(features)[:, None] + x - x.mean(1, keepdims=True)
+        return self.baseline(features, train=train)[:, None] + x - x.mean(1, keepdims=True)
 
 
 @dataclass(frozen=True)
@@ -58,27 +61,48 @@ class QNetwork:
         def member(key: Array) -> dict[str, Any]:
             trunk_key, head_key = jax.random.split(key)
             blank = self.trunk.spaces.blank_observation()[None]
-            features, trunk = self.trunk.init_with_output(trunk_key, blank)
+            features, trunk = modules.initialise(self.trunk, trunk_key, blank)
             return {"trunk": trunk, "head": self.head.init(head_key, features)}
 
         members = jax.vmap(member)(jax.random.split(key, self.members))
         shared = {"trunk": members.pop("trunk")} if self.shared_trunk else {}
         return {"members": members, **jax.tree.map(lambda x: x[0], shared)}
 
-    def __call__(
-        self, parameters: dict[str, Any], observations: Array, noise: Array | None = None
-    ) -> Array:
-        """[batch, members, actions, outputs]. Noisy layers are noisy only given a `noise` key."""
+    def __call__(self, parameters: dict[str, Any], observations: Array, **keys: Any) -> Array:
+        """[batch, members, actions, outputs]."""
+        return self.forward(parameters, observations, **keys)[0]
 
-        def apply(module: nn.Module, variables: Any, x: Array, draw: Any) -> Any:
-            rngs = {} if noise is None else {"noise": jax.random.fold_in(noise, draw)}
-            return module.apply(variables, x, rngs=rngs)
+    def forward(self, parameters: dict[str, Any], observations: Array, **keys: Any) -> Any:
+        """As `modules.forward`, with the same `keys`."""
 
-        def member(own: dict[str, Any], k: Array) -> Array:
-            # A shared trunk does not depend on the member, so vmap computes it once.
-            trunk, draw = (parameters["trunk"], 0) if self.shared_trunk else (own["trunk"], 2 * k)
-            return apply(
-                self.head, own["head"], apply(self.trunk, trunk, observations, draw), 2 * k + 1
-            )
+        def through(module: nn.Module, variables: Any, x: Array, draw: Any) -> Any:
+            own = jax.tree.map(lambda key: jax.random.fold_in(key, draw), keys)
+            return modules.forward(module, variables, x, **own)
 
-        return jax.vmap(member, out_axes=1)(parameters["members"], jnp.arange(self.members))
+        shared = {}
+        if self.shared_trunk:
+            common, shared["trunk"] = through(self.trunk, parameters["trunk"], observations, 0)
+
+        def member(own: dict[str, Any], k: Array) -> tuple[Array, dict[str, Any]]:
+            moved = {}
+            if self.shared_trunk:
+                features = common
+            else:
+                features, moved["trunk"] = through(self.trunk, own["trunk"], observations, 2 * k)
+            outputs, moved["head"] = through(self.head, own["head"], features, 2 * k + 1)
+            return outputs, moved
+
+        each = jax.vmap(member, out_axes=(1, 0))
+        outputs, members = each(parameters["members"], jnp.arange(self.members))
+        return outputs, {"members": members, **shared}
+
+
+def only_members(learns: Array, new: Any, old: Any) -> Any:
+    """Leave unchanged the members that do not learn. The optimiser's momentum would move them."""
+
+    def keep(path: Any, new: Array, old: Array) -> Array:
+        if jax.tree_util.DictKey("members") not in path or new.shape[:1] != learns.shape:
+            return new
+        return jnp.where(jnp.expand_dims(learns, range(1, new.ndim)), new, old)
+
+    return jax.tree.map_with_path(keep, new, old)

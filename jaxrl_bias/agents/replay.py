@@ -1,13 +1,13 @@
 """Replay on the device, which stores each frame once.
 
 Step t lives in row t % capacity. A transition's next observation is the next row's, and frame
-stacks are rebuilt from the rows before. Only a time limit needs more: the episode's last frame,
-kept in a small ring of its own, since two truncations are at least a time limit apart.
+stacks are rebuilt from the rows before. Only a truncation needs more: the episode's last frame,
+kept in a ring of its own, which is small if truncations are known to be far apart.
 """
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,7 @@ class Rows(NamedTuple):
     endings: Array
     ages: Array  # how many rows back the episode began, up to the depth of a stack
     last_frames: Array
+    extras: dict[str, Array]
 
 
 class Batch(NamedTuple):
@@ -37,13 +38,15 @@ class Batch(NamedTuple):
     discount: Array  # of the value at `next_observation`; zero after a termination
     next_observation: Array
     weight: Array  # zero for a transition whose outcome was lost with its simulator
+    extras: dict[str, Array]  # what was stored with the first of the n steps
+    later_extras: dict[str, Array]  # the discounted sums of what was stored with the others
 
 
 @dataclass(frozen=True)
 class Replay:
     spaces: Spaces
     capacity: int
-    time_limit: int
+    truncation_gap: int  # the fewest steps from one truncation to the next
     n_step: int = 1
 
     @property
@@ -51,7 +54,8 @@ class Replay:
         """The frames in an observation."""
         return self.spaces.shape[0] if self.spaces.observations == "frames" else 1
 
-    def init(self) -> Rows:
+    def init(self, /, **extras: Any) -> Rows:
+        """`extras` give the shapes and types of further fields of a row."""
         frame = jax.eval_shape(lambda: self._encode(self.spaces.blank_observation()))
         action = self.spaces.blank_action()
         return Rows(
@@ -61,16 +65,17 @@ class Replay:
             endings=jnp.zeros(self.capacity, jnp.uint8),
             ages=jnp.zeros(self.capacity, jnp.uint8),
             last_frames=jnp.zeros(
-                (self.capacity // self.time_limit + 2, *frame.shape), frame.dtype
+                (self.capacity // self.truncation_gap + 2, *frame.shape), frame.dtype
             ),
+            extras=jax.tree.map(lambda x: jnp.zeros((self.capacity, *x.shape), x.dtype), extras),
         )
 
     def trimmed(self, rows: Rows, steps: int) -> Rows:
         """Only the rows that the first `steps` steps write and read. Their numbers stay."""
-        last_frames = rows.last_frames[: steps // self.time_limit + 1]
+        last_frames = rows.last_frames[: steps // self.truncation_gap + 1]
         return jax.tree.map(lambda x: x[:steps], rows)._replace(last_frames=last_frames)
 
-    def add(self, rows: Rows, transition: Transition, step: Array) -> Rows:
+    def add(self, rows: Rows, transition: Transition, step: Array, /, **extras: Any) -> Rows:
         ending = jnp.select(
             [transition.terminated, transition.over], [TERMINATED, TRUNCATED], GOES_ON
         )
@@ -83,6 +88,7 @@ class Replay:
             endings=set_row(rows.endings, row, ending, active),
             ages=set_row(rows.ages, row, jnp.minimum(transition.age, self.depth), active),
             last_frames=set_row(rows.last_frames, slot, last, (ending == TRUNCATED) & active),
+            extras=set_row(rows.extras, row, extras, active),
         )
 
     def interrupt(self, rows: Rows, written: Array) -> Rows:
@@ -114,6 +120,7 @@ class Replay:
             rows.frames[(last + 1) % self.capacity],
         )
         discounts = jnp.cumprod(jnp.full(self.n_step + 1, discount).at[0].set(1))
+        later = jnp.where((ahead > 0) & (ahead <= taken), discounts[:-1], 0)
         return Batch(
             observation=self._decode(self._stack(rows, step, self.depth)),
             action=rows.actions[window[0]],
@@ -123,6 +130,8 @@ class Replay:
                 jnp.concatenate([self._stack(rows, last, self.depth - 1), following[None]])
             ),
             weight=jnp.float32(ending != INTERRUPTED),
+            extras=jax.tree.map(lambda x: x[window[0]], rows.extras),
+            later_extras=jax.tree.map(lambda x: (later * x[window].T).T.sum(0), rows.extras),
         )
 
     def _stack(self, rows: Rows, step: Array, depth: int) -> Array:
@@ -131,7 +140,7 @@ class Replay:
         return rows.frames[(step - back) % self.capacity]
 
     def _slot(self, rows: Rows, step: Array) -> Array:
-        return step // self.time_limit % len(rows.last_frames)
+        return step // self.truncation_gap % len(rows.last_frames)
 
     def _encode(self, observation: Array) -> Array:
         match self.spaces.observations:

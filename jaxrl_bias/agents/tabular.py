@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_bias.agents import exploration
 from jaxrl_bias.agents.base import Agent, Decision, Transition
 from jaxrl_bias.agents.blending import blend
+from jaxrl_bias.agents.exploration import Exploration
 from jaxrl_bias.core import randomness
 from jaxrl_bias.core.control import batch_max, compensated_add, only_if, select
 from jaxrl_bias.core.errors import require
@@ -24,6 +26,8 @@ class TabularState(NamedTuple):
     acting: Array  # [states, actions]: `rule.act` of the values, kept so that acting reads one row
     visits: Array  # [states]
     planned: Array | None = None  # SARSA's next action, or -1
+    member: Array | None = None  # the one that acts in this episode
+    extra: Any = ()
 
 
 class Tabular(Agent):
@@ -36,9 +40,19 @@ class Tabular(Agent):
     initial_value: float = 0.0
     initial_std: NonNegative = 0.0
     learners: Literal["one", "all"] = "one"
+    exploration: Exploration = "epsilon"
+    ucb_scale: float = 1.0
+
+    def check(self) -> None:
+        exploration.check(self.exploration, self.rule)
+        self.rule.require_one_set("a table")
 
     def resolve(self, env: Environment) -> Self:
-        require(env.spaces.observations == "index", "a tabular agent needs a finite MDP")
+        require(
+            env.spaces.observations == "index",
+            "a tabular agent needs a finite MDP, or Discrete actions with observations that are "
+            "Discrete or MultiDiscrete, or Tuples or Dicts of those",
+        )
         return self
 
     def init(self, env: Environment, key: Array) -> TabularState:
@@ -56,12 +70,20 @@ class Tabular(Agent):
             jnp.zeros(shape, jnp.int32),
             acting,
             jnp.zeros(shape[0], jnp.int32),
+            member=exploration.first_member(self.exploration, self.rule, randomness.child(key, 0)),
+            extra=self.initial_extra(env, randomness.child(key, 1)),
         )
 
     def act(
         self, state: TabularState, env: Environment, observation: Array, step: Array, key: Array
     ) -> Decision:
-        return Decision(self._explore(state, env, observation, 1, key))
+        return Decision(self._behave(state, env, observation, 1, key))
+
+    def explore(
+        self, state: Any, env: Environment, observation: Array, z: Array, key: Array
+    ) -> Array:
+        """Scores [actions] that training is ε-greedy on, from `z` [members, actions, atoms]."""
+        return exploration.scores(self.exploration, self.rule, z, state.member, self.ucb_scale, key)
 
     def observe(
         self,
@@ -93,13 +115,16 @@ class Tabular(Agent):
     def parameters(self, state: TabularState) -> Array:
         return state.values
 
+    def restored(self, parameters: Array) -> TabularState:
+        return TabularState._make([parameters, *[None] * (len(TabularState._fields) - 1)])
+
     def policy(
         self, parameters: Array, env: Environment, observation: Array, greedy: Scalar, key: Array
     ) -> Decision:
         values = jax.vmap(self.rule.act)(parameters[observation])
         return Decision(randomness.greedy(values, env.legal(observation), key))
 
-    def _explore(
+    def _behave(
         self,
         state: TabularState,
         env: Environment,
@@ -109,8 +134,12 @@ class Tabular(Agent):
     ) -> Array:
         """An ε-greedy action, in a state that has had `unseen` visits not yet counted."""
         epsilon = _decayed(self.epsilon, state.visits[observation] + unseen, self.epsilon_power)
-        values = self._acting(state, observation)
-        return randomness.epsilon_greedy(values, env.legal(observation), epsilon, key)
+        if self.exploration == "epsilon" and not self.overrides("explore"):
+            scores = self._acting(state, observation)
+        else:
+            z = state.values[observation].swapaxes(0, 1)
+            scores = self.explore(state, env, observation, z, randomness.child(key, 2))
+        return exploration.action(scores, env.legal(observation), epsilon, key)
 
     def _acting(self, state: TabularState, observation: Array) -> Array:
         if self.rule.overrides("observe"):  # the rule may have changed since a cell was written
@@ -126,7 +155,7 @@ class Tabular(Agent):
         key: Array,
     ) -> TabularState:
         """Learn from a transition, bootstrapping from the best of the `legal` next actions."""
-        member_key, rule_key = randomness.branch(key, 2)
+        member_key, rule_key, episode_key = randomness.branch(key, 3)
         pair = transition.observation, transition.action
 
         def learnt(k: Array) -> tuple[Array, Array, Array]:
@@ -163,6 +192,7 @@ class Tabular(Agent):
             updates=state.updates.at[cell].set(count),
             acting=state.acting.at[pair].set(acting),
             visits=state.visits.at[transition.observation].set(visits),
+            member=exploration.next_member(state.member, self.rule, transition, episode_key),
         )
 
     def _target(
@@ -183,6 +213,10 @@ class Tabular(Agent):
 class Sarsa(Tabular):
     """The tabular agent on-policy: it bootstraps from the action that it will take next."""
 
+    def check(self) -> None:
+        super().check()
+        self.rule.require_one_action("SARSA")
+
     def init(self, env: Environment, key: Array) -> TabularState:
         return super().init(env, key)._replace(planned=jnp.int32(-1))
 
@@ -190,7 +224,7 @@ class Sarsa(Tabular):
         self, state: TabularState, env: Environment, observation: Array, step: Array, key: Array
     ) -> Decision:
         assert state.planned is not None
-        fresh = self._explore(state, env, observation, 1, key)
+        fresh = self._behave(state, env, observation, 1, key)
         return Decision(jnp.where(state.planned < 0, fresh, state.planned))
 
     def observe(
@@ -204,12 +238,15 @@ class Sarsa(Tabular):
     ) -> TabularState:
         plan_key, key = randomness.branch(key, 2)
         following = transition.next_observation
-        action = self._explore(
+        action = self._behave(
             state, env, following, 1 + (following == transition.observation), plan_key
         )
         state = self._update(state, env, transition, jnp.arange(env.spaces.actions) == action, key)
         planned = jnp.where(transition.over, -1, action)
         return state._replace(planned=select(transition.active, planned, state.planned))
+
+    def interrupt(self, state: TabularState, env: Environment, step: Array) -> TabularState:
+        return state._replace(planned=jnp.int32(-1))
 
 
 def _decayed(rate: Scalar, count: Array, power: Scalar) -> Array:

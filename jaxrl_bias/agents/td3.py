@@ -1,13 +1,15 @@
 """Twin Delayed DDPG."""
 
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_bias.agents.actor_critic import ActorCritic, ActorCriticState
-from jaxrl_bias.agents.base import Decision, Diagnostics
+from jaxrl_bias.agents.base import Diagnostics
+from jaxrl_bias.core.randomness import branch
 from jaxrl_bias.core.settings import Count, NonNegative, Scalar
 from jaxrl_bias.envs.base import Environment
 
@@ -20,18 +22,19 @@ class TD3(ActorCritic):
     target_noise: NonNegative = 0.2
     target_noise_clip: NonNegative = 0.5
 
-    def resolve(self, env: Environment) -> Self:
-        return super().resolve(env).with_defaults(warmup_steps=25_000)
+    def _published(self) -> Mapping[str, Any]:
+        return {**self.rule.agent_defaults, "warmup_steps": 25_000}
 
-    def init(self, env: Environment, key: Array) -> ActorCriticState:
-        state = super().init(env, key)
-        return state._replace(target_actor=state.actor.parameters)
+    def _networks(self, env: Environment, key: Array) -> dict[str, Any]:
+        networks = super()._networks(env, key)
+        target = networks["actor"].parameters if self.target_networks else None
+        return networks | {"target_actor": target}
 
     def _actor_outputs(self, env: Environment) -> int:
         return env.spaces.actions
 
     def _choice(self, actor: Any, env: Environment, observations: Array) -> Array:
-        return jnp.tanh(jnp.float32(self._actor(env).apply(actor["network"], observations)))
+        return jnp.tanh(self._outputs(actor, env, observations)[0])
 
     def _sample(
         self, actor: Any, env: Environment, observations: Array, noise: Scalar, key: Array
@@ -42,11 +45,12 @@ class TD3(ActorCritic):
         )
         return jnp.clip(actions + noise * smoothing, -1, 1), jnp.zeros(len(actions))
 
-    def _explore(self, actor: Any, env: Environment, observation: Array, key: Array) -> Decision:
-        action = self._choice(actor, env, observation[None])[0]
-        return Decision(
-            jnp.clip(action + self.exploration_noise * jax.random.normal(key, action.shape), -1, 1)
-        )
+    def _behave(
+        self, actor: Any, env: Environment, observations: Array, key: Array
+    ) -> tuple[Array, Array]:
+        actions = self._choice(actor, env, observations)
+        noise = self.exploration_noise * jax.random.normal(key, actions.shape)
+        return jnp.clip(actions + noise, -1, 1), jnp.zeros(len(actions))
 
     def _learn_actor(
         self,
@@ -57,14 +61,14 @@ class TD3(ActorCritic):
         active: Scalar,
     ) -> tuple[ActorCriticState, Diagnostics]:
         first = jax.tree.map(lambda leaf: leaf[:1], state.critics.parameters)
+        dropout, critic_key = branch(key, 2)
 
-        def loss(actor: Any) -> Array:
-            return -self._values(first, observations, self._choice(actor, env, observations)).mean()
+        def loss(actor: Any) -> tuple[Array, Any]:
+            outputs, moved = self._outputs(actor, env, observations, dropout)
+            return -self._fixed_values(
+                first, observations, jnp.tanh(outputs), critic_key
+            ).mean(), moved
 
-        total, gradients = jax.value_and_grad(loss)(state.actor.parameters)
-        actor = self.apply_gradients(state.actor, gradients, active)
-        return state._replace(
-            actor=actor,
-            target_actor=self._follow(actor, state.target_actor, active),
-            target_critics=self._follow(state.critics, state.target_critics, active),
-        ), {"actor_loss": total}
+        (total, moved), gradients = jax.value_and_grad(loss, has_aux=True)(state.actor.parameters)
+        actor = self.apply_gradients(state.actor, gradients, active, moved=moved)
+        return self._after_gradients(state._replace(actor=actor), active), {"actor_loss": total}

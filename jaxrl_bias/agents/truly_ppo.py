@@ -17,28 +17,13 @@ from jaxrl_bias.agents.deep import (
     require_continuous,
 )
 from jaxrl_bias.agents.networks import Activation
+from jaxrl_bias.agents.scale import CLIP, Scale, normalized
 from jaxrl_bias.core.control import accumulate_back, select, set_row
 from jaxrl_bias.core.errors import require
-from jaxrl_bias.core.settings import AUTO, Count, Fraction, NonNegative, Positive, Scalar
+from jaxrl_bias.core.randomness import child
+from jaxrl_bias.core.settings import Count, Fraction, NonNegative, Positive, Scalar
 from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.rules import QL
-
-_CLIP = 10.0  # of normalised observations
-
-
-class Scale(NamedTuple):
-    """A running mean and variance."""
-
-    mean: Array
-    variance: Array
-
-    def add(self, x: Array, count: Array) -> "Scale":
-        """With the `count`-th value. The start, of mean 0 and variance 1, counts as one more."""
-        gap, share = x - self.mean, 1 / (count + 1.0)
-        return Scale(self.mean + share * gap, (1 - share) * (self.variance + share * gap**2))
-
-    def std(self) -> Array:
-        return jnp.sqrt(self.variance + 1e-8)
 
 
 class Choice(NamedTuple):
@@ -60,10 +45,11 @@ class Step(NamedTuple):
 
 class PPOState(NamedTuple):
     trained: Trained
-    observations: Scale
+    observations: Scale | None
     returns: Scale
-    running_return: Array
-    rollout: Step
+    running_return: Any = None
+    rollout: Any = None
+    extra: Any = ()
 
 
 class TrulyPPO(NetworkAgent):
@@ -74,6 +60,7 @@ class TrulyPPO(NetworkAgent):
     optimizer_epsilon: Positive = 1e-5
     max_gradient_norm: NonNegative = 0.5
     activation: Activation | Code = "tanh"
+    normalize_observations: bool = True
 
     actor_widths: Widths = (64, 64)
     critic_widths: Widths = (64, 64)
@@ -83,7 +70,9 @@ class TrulyPPO(NetworkAgent):
     gae_lambda: Fraction = 0.95
     kl_limit: NonNegative = 0.03
     rollback: NonNegative = 5.0
-    anneal_steps: Positive = AUTO  # the learning rate falls to 0 over these; the whole run
+    value_clip: Positive = 0.2  # how far a value may move in one rollout's updates
+    initial_log_std: float = 0.0
+    anneal_steps: Positive | None = None  # the learning rate falls to 0 over these
 
     values_actions = False
 
@@ -98,29 +87,33 @@ class TrulyPPO(NetworkAgent):
         require_continuous(self, env)
         return self
 
-    def for_length(self, steps: int) -> Self:
-        return self.replace(anneal_steps=float(steps)) if self.anneal_steps is None else self
-
     def init(self, env: Environment, key: Array) -> PPOState:
         seen, action = env.spaces.blank_observation(), env.spaces.blank_action()
         actor_key, critic_key = jax.random.split(key)
         parameters = {
             "actor": self.mlp(self.actor_widths, len(action)).init(actor_key, seen),
             "critic": self.mlp(self.critic_widths, 1).init(critic_key, seen),
-            "log_std": action,
+            "log_std": action + self.initial_log_std,
         }
         zero, false = jnp.zeros(()), jnp.bool(False)
         step = Step(Choice(seen, action, action, action), zero, seen, false, false)
         return PPOState(
             trained=self.with_optimizer(parameters),
-            observations=Scale(seen, seen + 1),
-            returns=Scale(zero, zero + 1),
+            observations=self.first_scale(env),
+            returns=Scale.unit(),
             running_return=zero,
             rollout=jax.tree.map(lambda x: x[None].repeat(self.rollout_steps, 0), step),
+            extra=self.initial_extra(env, child(key, 1)),
         )
 
     def parameters(self, state: PPOState) -> Any:
-        return {"networks": state.trained.parameters, "observations": state.observations}
+        scales = {"observations": state.observations, "returns": state.returns}
+        return {"networks": state.trained.parameters} | scales
+
+    def restored(self, parameters: Any) -> PPOState:
+        unknown = jax.tree.map(lambda x: x * jnp.nan, Scale.unit())  # format 1 did not keep it
+        trained = Trained(parameters["networks"], None)
+        return PPOState(trained, parameters["observations"], parameters.get("returns", unknown))
 
     def act(
         self, state: PPOState, env: Environment, observation: Array, step: Array, key: Array
@@ -132,14 +125,14 @@ class TrulyPPO(NetworkAgent):
     ) -> Decision:
         networks, seen = (
             parameters["networks"],
-            _normalised(parameters["observations"], observation),
+            normalized(parameters["observations"], observation),
         )
         mean, log_std = self._mean(networks, seen), networks["log_std"]
         action = mean + jnp.where(greedy, 0, jnp.exp(log_std) * jax.random.normal(key, mean.shape))
         return Decision(jnp.clip(action, -1, 1), memo=Choice(seen, action, mean, log_std))
 
     def value(self, state: PPOState, env: Environment, observation: Array, action: Array) -> Array:
-        seen = _normalised(state.observations, observation)
+        seen = normalized(state.observations, observation)
         return self._value(state.trained.parameters, seen) * state.returns.std()
 
     def observe(
@@ -151,11 +144,12 @@ class TrulyPPO(NetworkAgent):
         step: Array,
         key: Array,
     ) -> PPOState:
-        next_seen = _normalised(state.observations, transition.next_observation)
+        next_seen = normalized(state.observations, transition.next_observation)
         row = Step(memo, transition.reward, next_seen, transition.terminated, transition.over)
         running = env.discount * state.running_return + transition.reward
         counted = state._replace(
-            observations=state.observations.add(transition.observation, step + 1),
+            observations=state.observations
+            and state.observations.add(transition.observation, step + 1),
             returns=state.returns.add(running, step + 1),
             running_return=jnp.where(transition.over, 0, running),
         )
@@ -175,17 +169,20 @@ class TrulyPPO(NetworkAgent):
         rollout, networks = state.rollout, state.trained.parameters
         values = self._value(networks, rollout.choice.seen)
         following = jnp.where(rollout.terminated, 0, self._value(networks, rollout.next_seen))
-        errors = rollout.reward / state.returns.std() + env.discount * following - values
+        rewards = jnp.clip(rollout.reward / state.returns.std(), -CLIP, CLIP)
+        errors = rewards + env.discount * following - values
         advantages = accumulate_back(
             errors, jnp.where(rollout.cut, 0, env.discount * self.gae_lambda)
         )
-        data = rollout.choice, advantages, advantages + values
-        rate = jnp.maximum(1 - (update.step - self.rollout_steps) / self.anneal_steps, 0)
+        standardised = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        data, rate = (rollout.choice, standardised, advantages + values, values), jnp.ones(())
+        if self.anneal_steps is not None:
+            rate = jnp.maximum(1 - (update.step - self.rollout_steps) / self.anneal_steps, 0)
 
         def on_minibatch(trained: Trained, rows: Array) -> tuple[Trained, Diagnostics]:
             minibatch = jax.tree.map(lambda x: x[rows], data)
             gradients, seen = jax.grad(self._loss, has_aux=True)(trained.parameters, *minibatch)
-            return self.apply_gradients(trained, gradients, update.active, rate), seen
+            return self.apply_gradients(trained, gradients, update.active, scale=rate), seen
 
         orders = jax.vmap(lambda key: jax.random.permutation(key, self.rollout_steps))(
             jax.random.split(update.key(update.number), self.epochs)
@@ -200,8 +197,13 @@ class TrulyPPO(NetworkAgent):
         gain = ratio * advantage
         return gain - jnp.where((kl >= self.kl_limit) & (gain > advantage), self.rollback * kl, 0)
 
+    def value_loss(self, values: Array, old_values: Array, returns: Array) -> Array:
+        """A value gains nothing by moving further than `value_clip` toward its return."""
+        near = jnp.clip(values, old_values - self.value_clip, old_values + self.value_clip)
+        return jnp.maximum(jnp.square(values - returns), jnp.square(near - returns)).mean() / 4
+
     def _loss(
-        self, networks: Any, old: Choice, advantages: Array, returns: Array
+        self, networks: Any, old: Choice, advantages: Array, returns: Array, old_values: Array
     ) -> tuple[Array, Diagnostics]:
         mean, log_std = self._mean(networks, old.seen), networks["log_std"]
         std, old_std = jnp.exp(log_std), jnp.exp(old.log_std)
@@ -209,9 +211,8 @@ class TrulyPPO(NetworkAgent):
         kl = (
             log_std - old.log_std + (old_std**2 + (old.mean - mean) ** 2) / (2 * std**2) - 0.5
         ).sum(-1)
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         actor = -self.objective(jnp.exp(log_ratio.sum(-1)), advantages, kl).mean()
-        critic = jnp.square(self._value(networks, old.seen) - returns).mean() / 2
+        critic = self.value_loss(self._value(networks, old.seen), old_values, returns)
         entropy = (log_std + jnp.log(2 * jnp.pi * jnp.e) / 2).sum()
         return actor + critic, {
             "actor_loss": actor,
@@ -225,7 +226,3 @@ class TrulyPPO(NetworkAgent):
 
     def _value(self, networks: Any, seen: Array) -> Array:
         return self.mlp(self.critic_widths, 1).apply(networks["critic"], seen)[..., 0]
-
-
-def _normalised(scale: Scale, observation: Array) -> Array:
-    return jnp.clip((observation - scale.mean) / scale.std(), -_CLIP, _CLIP)

@@ -52,7 +52,7 @@ def measured_metrics(dataset: xr.Dataset) -> list[str]:
 
 
 def lacks_rmse(dataset: xr.Dataset) -> bool:
-    """Whether `return_rmse` must stand in for it somewhere, as on envpool."""
+    """Whether `return_rmse` must stand in for it somewhere, as on simulators on the host."""
     return bool((has_values(dataset, "return_rmse") & ~has_values(dataset, "rmse")).any())
 
 

@@ -13,9 +13,10 @@ from jaxrl_bias.experiment.document import Experiment, bundled_names
 from jaxrl_bias.rules import RULES
 
 _LIBRARIES = {
-    "gymnasium/<id>": "Any task with a transition table, such as gymnasium/Taxi-v4.",
+    "gymnasium/<id>": "Such as gymnasium/Pendulum-v1. One with a table is solved exactly.",
     "gymnax/<id>": "Such as gymnax/CartPole-v1 or gymnax/Breakout-MinAtar.",
-    "envpool/<id>": "Such as envpool/Hopper-v4 or envpool/Pong-v5.",
+    "envpool/<id>": "Such as envpool/Hopper-v4, envpool/CheetahRun-v1 or envpool/Pong-v5.",
+    "<module>:<name>": "Your own class, or a function that makes a Gymnasium or gymnax task.",
 }
 
 
@@ -32,7 +33,7 @@ def catalogue() -> Iterator[str]:
 
 
 def environment(name: str) -> str:
-    cls, _ = registry.lookup(name)
+    cls = registry.lookup(name).for_settings({})
     return _described(cls.name or name, cls)
 
 

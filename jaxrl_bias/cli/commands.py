@@ -1,5 +1,6 @@
 """The commands and their arguments. Each imports what it needs, so that --help is instant."""
 
+import os
 import shutil
 import sys
 import tomllib
@@ -12,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 from jaxrl_bias.cli import startup
-from jaxrl_bias.core.errors import UserError, match_name, require
+from jaxrl_bias.core.errors import TaskError, UserError, match_name, require
 
 app = typer.Typer(
     help="Experiments on estimation bias in reinforcement learning, scored against the truth.",
@@ -54,6 +55,9 @@ def run(
     ] = None,
     overwrite: Overwrite = False,
     report: Annotated[bool, Option(help="Draw the figures and the page.")] = True,
+    tensorboard: Annotated[
+        bool, Option("--tensorboard", help="Write live curves into the folder's tensorboard/.")
+    ] = False,
     distributed: Annotated[
         bool, Option("--distributed", help="Be one of several hosts that run this command.")
     ] = False,
@@ -71,7 +75,12 @@ def run(
     try:
         with showing_progress() as progress:
             dataset = api.run(
-                chosen, out=folder, overwrite=overwrite, report=report, progress=progress
+                chosen,
+                out=folder,
+                overwrite=overwrite,
+                report=report,
+                tensorboard=tensorboard,
+                progress=progress,
             )
     except pacing.Interrupted as stop:
         print(f"{folder}: {stop}", file=sys.stderr)
@@ -144,6 +153,29 @@ def merge(
     _show(merge(*folders, out=out, overwrite=overwrite), out, True)
 
 
+@app.command()
+def play(
+    folder: Folder,
+    seed: Annotated[int | None, Option(help="Of the run; by default the first.")] = None,
+    agent: Annotated[str | None, Option(help="Its label, if there are several.")] = None,
+    env: Annotated[str | None, Option(help="Its name, if there are several.")] = None,
+    where: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="The value of a swept setting.")
+    ] = None,
+    on: Annotated[str | None, Option(help="Play on this task, which has the same spaces.")] = None,
+    steps: Annotated[int, Option(min=1, max=10_000, help="The most that are shown.")] = 1_000,
+    out: Annotated[Path | None, Option(help="The file; DIR/play.gif by default.")] = None,
+) -> None:
+    """Write a GIF of one greedy episode. The run needs keep_parameters = true."""
+    for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # pygame would look for a screen
+        os.environ.setdefault(driver, "dummy")
+    from jaxrl_bias.report.film import write_film
+
+    chosen = {"agent": agent, "env": env}
+    which = {name: x for name, x in chosen.items() if x is not None} | _changes(where, "--where")
+    print(write_film(folder, seed, which, on, steps, out))
+
+
 @app.command("list")
 def list_(environment: Annotated[str | None, Argument(help="Show only this one.")] = None) -> None:
     """List the experiments, rules, agents and environments, with their settings."""
@@ -156,6 +188,8 @@ def main() -> None:
     startup.start_process()
     try:
         app(prog_name="jaxrl-bias")
+    except TaskError as error:
+        _fail(f"{error}\nFinished work is kept.", 1)
     except UserError as error:
         _fail(" ".join(str(error).split()), 2)
     except OSError as error:
@@ -186,11 +220,11 @@ def _fail(message: str, status: int) -> None:
     sys.exit(status)
 
 
-def _changes(assignments: list[str] | None) -> dict[str, Any]:
+def _changes(assignments: list[str] | None, option: str = "--set") -> dict[str, Any]:
     changes = {}
     for assignment in assignments or []:
         key, equals, value = assignment.partition("=")
-        require(equals and key.strip(), f"--set takes KEY=VALUE, got {assignment!r}")
+        require(equals and key.strip(), f"{option} takes KEY=VALUE, got {assignment!r}")
         changes[key.strip()] = _value(value)
     return changes
 

@@ -1,14 +1,30 @@
 """The error for mistakes in what a user gave us, and lookups that explain a miss."""
 
 import difflib
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 _MOST_NAMES_LISTED = 40
 
 
 class UserError(ValueError):
     """A mistake that the user can mend. The command line prints it as one line, with status 2."""
+
+
+class TaskError(UserError):
+    """An exception in the code of a task. The message ends with that code's own traceback."""
+
+
+def users_traceback(error: BaseException) -> str:
+    """For a `TaskError`: without the frames of ours that led to the user's."""
+    report, ours = (
+        traceback.TracebackException.from_exception(error),
+        str(Path(__file__).parents[1]),
+    )
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    return "the task raised an exception:\n" + "".join(report.format()).rstrip()
 
 
 def require(condition: object, message: str) -> None:
@@ -22,7 +38,8 @@ def located(where: object) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"{where}: {error}") from error.__cause__
+        kind = TaskError if isinstance(error, TaskError) else UserError
+        raise kind(f"{where}: {error}") from error.__cause__
 
 
 def match_name(name: object, known: Iterable[str], kind: str) -> str:

@@ -4,6 +4,8 @@ Each training step gets one fresh Threefry key. The few numbers that a tabular s
 integer hashes of that key's 64 bits: they fuse into the arithmetic around them.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -67,6 +69,12 @@ def branch(key: Array, count: int) -> list[Array]:
 def uniform(key: Array) -> Array:
     """Uniform on the midpoints of 2^23 equal cells of (0, 1), so never 0 or 1."""
     return ((_word(key) >> 9).astype(jnp.int32) + 0.5) * 2.0**-23
+
+
+def coins(key: Array, probability: Scalar, shape: tuple[int, ...]) -> Array:
+    """Each is true with that probability."""
+    index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    return (_mix(_word(key) + index * _GOLDEN) >> 8).astype(jnp.int32) < probability * 2.0**24
 
 
 def normal(key: Array) -> Array:

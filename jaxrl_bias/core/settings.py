@@ -64,6 +64,10 @@ class Settings:
         """Fill the fields that are still None."""
         return self.replace(**{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
+    def overrides(self, method: str) -> bool:
+        """Whether a subclass has replaced the method since it was first defined."""
+        return sum(method in vars(cls) for cls in type(self).__mro__) > 1
+
     def check(self) -> None:
         """Raise `UserError` if fields contradict each other. Sees only concrete values."""
 
@@ -109,6 +113,20 @@ def field_values(settings: Settings) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in field_hints(type(settings))}
 
 
+class FrozenDict(dict):
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
+def frozen(value: Any) -> Any:
+    """Hashable: with tuples in the place of lists, and frozen dicts in the place of dicts."""
+    if type(value) in (list, tuple):
+        return tuple(map(frozen, value))
+    if type(value) is dict:
+        return FrozenDict({key: frozen(item) for key, item in value.items()})
+    return value
+
+
 def _is_traced(hint: Any) -> bool:
     if STATIC in getattr(hint, "__metadata__", ()):
         return False
@@ -132,7 +150,7 @@ def _flatten(settings: Settings) -> tuple[list[tuple[Any, Any]], Any]:
         if name in _traced_fields(cls) and not callable(value):
             traced[name] = value
         else:
-            static[name] = tuple(value) if isinstance(value, list) else value
+            static[name] = frozen(value)
     children = [(jax.tree_util.GetAttrKey(name), value) for name, value in traced.items()]
     return children, (tuple(traced), tuple(static.items()))
 

@@ -52,6 +52,7 @@ class Folder:
         self._arrays = sweep.grid.experiment.large_arrays()
         self._fingerprints = {result.label.fingerprint for result in sweep.results}
         self._progress: dict[str, Any] = {}  # of the checkpoint to resume from
+        self._saved_wave: str | None = None  # the digest of the one in the latest checkpoint
         self._earlier: list[xr.Dataset] = []  # the stored results that may be reused
         self._reused_states: dict[str, Seeds] = {}  # by fingerprint: whose final states must stay
         self._has_results = False  # complete ones, which stay until the sweep's are
@@ -78,6 +79,7 @@ class Folder:
             self._has_other_sweep = bool(unfinished - {sweep.digest}) and not own
         if own and self.checkpoint.is_ours(_PROGRESS):
             self._progress = self._usable_progress()
+            self._saved_wave = self._progress.get("wave")
         for group, scale in zip(
             sweep.groups, self._progress.get("memory_scales", ()), strict=False
         ):
@@ -98,17 +100,17 @@ class Folder:
         stored = self._progress.get("layouts")
         return stored and [Layout(g, [Shape(*shape) for shape in s], d) for g, s, d in stored]
 
-    def save(self, layouts: list[Layout], wave: Wave) -> None:
-        """Write a checkpoint."""
+    def save(self, layouts: list[Layout], wave: Wave | None) -> None:
+        """Write a checkpoint of the finished waves, and of this one."""
         progress: dict[str, Any] = {"plan": self._plan(), "layouts": layouts, "files": []}
         progress["memory_scales"] = [group.memory_scale for group in self.sweep.groups]
-        if not wave.done and self.sweep.can_resume:
+        if wave and not wave.done and self.sweep.can_resume:
             progress |= {"wave": wave.digest, "time": wave.time, "restarts": wave.restarts}
             progress["files"] = [
                 self._save_states(wave, i, "wave") for i in range(len(wave.groups))
             ]
         if devices.is_leader():
-            if "wave" in progress:
+            if wave and "wave" in progress:
                 progress["records"] = f"{STATES}/{json_digest(progress)}.wave"
                 with atomically(self.checkpoint.path / progress["records"]) as file:
                     np.savez(file, *wave.buffers())
@@ -117,11 +119,15 @@ class Folder:
             needed = {progress.get("records"), *itertools.chain(*progress["files"])}
             waves = (name for name in self.checkpoint.hashed(STATES) if name.endswith(".wave"))
             self.checkpoint.remove([name for name in waves if name not in needed])
+        self._saved_wave = progress.get("wave")
         devices.barrier()  # or the leader might remove a file of the next checkpoint
+
+    def has_saved(self, wave: Wave) -> bool:
+        return self._saved_wave == wave.digest
 
     def restore(self, wave: Wave) -> bool:
         """Put `wave` where it was, if it is the one that was saved."""
-        if self._progress.get("wave") != wave.digest:
+        if not self.has_saved(wave):
             return False
         wave.time, wave.restarts = self._progress["time"], self._progress["restarts"]
         with np.load(self.checkpoint.path / self._progress["records"]) as saved:

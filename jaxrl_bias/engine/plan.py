@@ -142,9 +142,10 @@ def make_layouts(
         count -= 1
     memory = memory.for_each_of(count)
     wanted = {i: wave_bytes(demands[i], _busy_shape(demands[i], count)) for i in least}
+    may_fail = {i for i in least if groups[i].runnable.simulator_version() is None}
     return [
         Layout(own, fit([demands[i] for i in own], count, memory), count)
-        for own in _pack(wanted, memory)
+        for own in _pack(wanted, memory, may_fail)
     ]
 
 
@@ -205,14 +206,19 @@ def _busy_shape(demand: Demand, devices: int) -> Shape:
     return _shape(demand._replace(most_runs=min(demand.most_runs, demand.enough_runs)), devices, 1)
 
 
-def _pack(wanted: dict[int, Memory], memory: Memory) -> list[list[int]]:
+def _pack(wanted: dict[int, Memory], memory: Memory, may_fail: set[int]) -> list[list[int]]:
     """The groups of each program: all in one, unless what they want cannot fit together.
 
-    A program's groups train one after another, so many runs of one beat one run of many.
+    A program's groups train one after another, so many runs of one beat one run of many. A user's
+    simulator has a program to itself, so that an exception in it costs no other group its work.
     """
     programs: list[list[int]] = []
-    for index, size in wanted.items():
-        if not programs or not sum((wanted[i] for i in programs[-1]), size) <= memory:
+    for index, size in sorted(wanted.items(), key=lambda item: item[0] in may_fail):
+        if (
+            not programs
+            or index in may_fail
+            or not sum((wanted[i] for i in programs[-1]), size) <= memory
+        ):
             programs.append([])
         programs[-1].append(index)
     return programs

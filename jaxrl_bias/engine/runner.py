@@ -8,17 +8,18 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import jax
+import pandas as pd
 import xarray as xr
 
-from jaxrl_bias.core.errors import UserError
+from jaxrl_bias.core.errors import TaskError, UserError
 from jaxrl_bias.engine import devices, pacing, plan
 from jaxrl_bias.engine.folder import Folder
 from jaxrl_bias.engine.plan import Layout
 from jaxrl_bias.engine.program import Program
 from jaxrl_bias.engine.sweep import Sweep
 from jaxrl_bias.engine.wave import Wave
-from jaxrl_bias.envs import simulators
 from jaxrl_bias.results.result import Result
+from jaxrl_bias.simulators import pools
 
 log = logging.getLogger("jaxrl_bias")
 
@@ -37,6 +38,7 @@ class Record(NamedTuple):
     time: int  # the step or episode
     seeds: int
     metrics: dict[str, float]  # means
+    by_seed: pd.DataFrame  # a column for each metric, and a row for each seed whose curves are kept
 
 
 class Progress(NamedTuple):
@@ -52,11 +54,11 @@ class Runner:
     def __init__(
         self,
         folder: Folder,
-        callback: Callable[[Record], None] | None,
+        callbacks: list[Callable[[Record], None]],
         progress: Callable[[Progress], None] | None,
     ) -> None:
         self.sweep, self.folder = folder.sweep, folder
-        self.callback, self.progress = callback, progress
+        self.callbacks, self.progress = callbacks, progress
         self.total, self.done, self.seconds = 0, 0.0, 0.0
         self.publishing = pacing.Periodic(_PUBLISH_SECONDS)
         self.saving = pacing.Periodic(
@@ -95,7 +97,7 @@ class Runner:
             with pacing.deferred_signals() as signals:
                 pace = pacing.Pace()
                 for wave in waves_of(self.sweep, program):
-                    with simulators.released_after():
+                    with pools.released_after():
                         self._run_wave(wave, pace, signals)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
@@ -142,7 +144,11 @@ class Runner:
             self.folder.begin(wave)
         while not wave.done:
             start = wave.time
-            _call(wave, pace)
+            try:
+                _call(wave, pace)
+            except TaskError:
+                self._keep_finished_work(wave)
+                raise
             if wave.done:
                 self._finish(wave)
             self.done += work * (wave.time - start) / wave.end
@@ -166,6 +172,15 @@ class Runner:
         if stop and self.sweep.work_left():
             raise pacing.Interrupted(stop)
 
+    def _keep_finished_work(self, failed: Wave) -> None:
+        """The failed call has spoilt its wave's states, so of those only a checkpoint is left."""
+        if jax.process_count() > 1:  # the other hosts are not here, and would be waited for
+            return
+        if not self.folder.has_saved(failed):
+            self.folder.save(self.layouts, None)
+        if failed.time or any(result.finished for result in self.sweep.results):
+            self.folder.publish(self._so_far(failed))
+
     def _finish(self, wave: Wave) -> None:
         self.folder.keep(wave)
         wave.add_to(self.sweep.results)
@@ -184,18 +199,23 @@ class Runner:
         crossed = [
             range(runs.records_by(start), runs.records_by(wave.time)) for runs in wave.groups
         ]
-        if not (self.callback and devices.is_leader() and any(crossed)):
+        if not (self.callbacks and devices.is_leader() and any(crossed)):
             return
         results = self._so_far(wave)
         for runs, records in zip(wave.groups, crossed, strict=True):
             for index, i in itertools.product(dict(runs.run_sets()), records):
-                result = results[index]
-                label, at = result.label, {n: result.moments[n].at(i) for n in runs.group.scalars}
-                means = {name: float(moments.mean) for name, moments in at.items() if moments.size}
-                seeds = int(max(moments.size for moments in at.values()))
-                self.callback(
-                    Record(label.agent, label.env, label.swept, int(result.times[i]), seeds, means)
-                )
+                record = _record(results[index], runs.group.scalars, i)
+                for callback in self.callbacks:
+                    callback(record)
+
+
+def _record(result: Result, metrics: list[str], i: int) -> Record:
+    label, at = result.label, {name: result.moments[name].at(i) for name in metrics}
+    means = {name: float(moments.mean) for name, moments in at.items() if moments.size}
+    seeds = int(max(moments.size for moments in at.values()))
+    values = {name: curves[:, i] for name, curves in result.curves.items()}
+    by_seed = pd.DataFrame(values, pd.Index(result.kept.array(), name="seed")).dropna(how="all")
+    return Record(label.agent, label.env, label.swept, int(result.times[i]), seeds, means, by_seed)
 
 
 def program_of(sweep: Sweep, layout: Layout) -> Program:
@@ -215,7 +235,7 @@ def estimate_seconds(sweep: Sweep, layout: Layout) -> float:
     """For one program, by the speed of its first wave once every agent is learning."""
     program = program_of(sweep, layout)
     compiling, wave = _seconds_of(program.compile), next(waves_of(sweep, program))
-    with simulators.released_after():
+    with pools.released_after():
         wave.begin()
         wave.skip_warm_up()
         first, pace, seconds = wave.time, pacing.Pace(), 0.0

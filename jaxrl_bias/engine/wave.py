@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxrl_bias.core.digests import json_digest
@@ -15,6 +16,7 @@ from jaxrl_bias.engine.program import Assignment, Output, Program, State
 from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results.moments import ROWS, Moments
 from jaxrl_bias.results.result import Result
+from jaxrl_bias.simulators import pools
 
 
 class GroupRuns:
@@ -166,8 +168,9 @@ class Wave:
         segments = [runs.segments(start, stop) for runs in self.groups]
         outputs = self.program.advance(self.program.leaves, self.blocks, self.states, segments)
         self.states = [state for state, _ in outputs]
+        jax.block_until_ready([records.moments for _, records in outputs])
+        pools.raise_failure()
         for runs, (_, records) in zip(self.groups, outputs, strict=True):
-            records.moments.block_until_ready()
             runs.take(records, runs.records_by(start), stop)
         self.time = stop
 

@@ -1,11 +1,14 @@
 """The one interface that the training loop sees of any environment."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl_bias.core.control import select
+from jaxrl_bias.core.errors import UserError
 from jaxrl_bias.core.randomness import normal
 from jaxrl_bias.core.settings import Count, Fraction, NonNegative, Scalar, Settings
 
@@ -19,12 +22,19 @@ class Spaces(NamedTuple):
     shape: tuple[int, ...]  # for an index, (states,)
     actions: int  # how many; if continuous, how many dimensions, each in [-1, 1]
     continuous: bool = False
+    factors: tuple[int, ...] = ()  # the choices that make up an index, if there are several
 
     def blank_observation(self) -> Array:
         dtype = {"index": jnp.int32, "vector": jnp.float32, "grid": bool, "frames": jnp.uint8}
         return jnp.zeros(
             () if self.observations == "index" else self.shape, dtype[self.observations]
         )
+
+    def text(self) -> str:
+        seen = "states" if self.observations == "index" else "observed numbers"
+        actions = "continuous actions" if self.continuous else "actions"
+        sizes = " × ".join(map(str, self.factors or self.shape))
+        return f"{sizes} {seen} and {self.actions} {actions}"
 
     def blank_action(self) -> Array:
         return jnp.zeros(self.actions) if self.continuous else jnp.int32(0)
@@ -37,7 +47,7 @@ class Outcome(NamedTuple):
     reward: Array  # what the agent learns from
     score: Array  # the raw reward, which `return` adds up
     terminated: Array  # nothing is bootstrapped past this step
-    over: Array  # the episode has ended; differs from `terminated` only at a lost life
+    over: Array  # the episode has ended: not at a lost life, but also when the task truncates it
 
 
 class Environment(Settings):
@@ -49,7 +59,13 @@ class Environment(Settings):
 
     name: ClassVar[str] = ""  # of a third party's task
     is_pure = True  # False for simulators that live on the host
-    host_bytes = 0  # of such a simulator
+    may_truncate = False  # whether it can cut an episode short by itself, at any step
+    has_users_code = False  # which its name does not show
+
+    @classmethod
+    def for_settings(cls, settings: Mapping[str, Any]) -> type["Environment"]:
+        """The class that takes these settings. A third party's task has one for its arguments."""
+        return cls
 
     @property
     def spaces(self) -> Spaces:
@@ -66,6 +82,10 @@ class Environment(Settings):
     def reset(self, key: Array) -> tuple[Any, Array]:
         """A first state and observation."""
         raise NotImplementedError
+
+    def awake(self, state: Any, is_awake: Scalar) -> Any:
+        """Unless `is_awake`, the next step's outcome is not used, and a simulator must skip it."""
+        return state
 
     def send(self, state: Any, action: Array, key: Array) -> Any:
         """Begin a step. A pure environment finishes it too, and returns its state and `Outcome`."""
@@ -89,6 +109,22 @@ class Environment(Settings):
 
     def close(self, state: Any) -> None:
         """Free what `reset` took."""
+
+    def host_bytes(self) -> int:
+        """Of one simulator on the host."""
+        return 0
+
+    def simulator_version(self) -> str | None:
+        """What identifies the code that runs on the host. None if nothing can."""
+        return ""
+
+    def for_rendering(self) -> "Environment":
+        """The prepared form that has a `frame`."""
+        raise UserError("the task cannot be rendered")
+
+    def frame(self, state: Any, observation: Array) -> np.ndarray:
+        """A picture, uint8 [height, width, 3]."""
+        raise NotImplementedError
 
     def return_range(self) -> tuple[Array, Array] | None:
         """Bounds on the return of any pair under an optimal policy, if they are known."""

@@ -1,251 +1,127 @@
-"""envpool's simulators, which run on the host while the device trains.
-
-A run's state is a handle: its pool's number and its own index in that pool. Each call takes the
-handle and gives it back, which keeps the calls in order.
-"""
+"""envpool's tasks, with their options as settings."""
 
 import functools
-import math
-from collections.abc import Callable
-from typing import Annotated, Any
+import warnings
+from importlib import metadata
+from typing import Annotated, Any, ClassVar
 
-import gymnasium
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.custom_batching import custom_vmap
-from jax.experimental import io_callback
-from jax.experimental.buffer_callback import buffer_callback
 
-from jaxrl_bias.core.control import batch_max, when
 from jaxrl_bias.core.errors import UserError, match_name, require
-from jaxrl_bias.core.settings import MAX_COUNT, STATIC, Fraction
-from jaxrl_bias.envs import simulators
-from jaxrl_bias.envs.base import Environment, Outcome, Spaces, from_unit_range
-from jaxrl_bias.envs.settings_class import given_options, with_options
+from jaxrl_bias.core.settings import STATIC, Fraction, Whole
+from jaxrl_bias.envs.base import Environment, Outcome, Spaces
+from jaxrl_bias.envs.foreign import Adapted, Source
+from jaxrl_bias.envs.hosted import Hosted
+from jaxrl_bias.simulators import pools
+from jaxrl_bias.simulators.envpool_pool import EnvpoolPool, library
+from jaxrl_bias.simulators.spaces import require_actable, require_observable
 
-_HANDLE = jax.ShapeDtypeStruct((2,), jnp.int32)
-_NUMBER, _FLAG = jax.ShapeDtypeStruct((), jnp.float32), jax.ShapeDtypeStruct((), bool)
 _NO_LIMIT = 2**28  # the loop applies time limits, and an evaluation rolls on past them
 _POOL_OPTIONS = {
     "num_envs", "batch_size", "num_threads", "max_num_players", "thread_affinity_offset",
     "base_path", "seed", "gym_reset_return_info", "max_episode_steps", "reward_threshold",
 }  # fmt: skip
+# These end by a clock of their own, or pay by the time left, which a few steps would not show.
+_TIMED_FAMILIES = ("envpool.highway", "envpool.jumanji", "envpool.minigrid")
+_PROBED_STEPS = 3
 
 
-class Envpool(Environment):
+class Envpool(Hosted):
     """An envpool task. Its own options are settings, though each value compiles anew."""
 
-    is_pure = False
-    host_bytes = 20 * 10**6
-
-    @property
-    def spaces(self) -> Spaces:
-        seen, actions = self._host_spaces()
-        require(
-            isinstance(seen, gymnasium.spaces.Box) and len(seen.shape) == 1,
-            f"observations must be a vector or Atari's frames, but {self.name} has {_kind(seen)}",
-        )
-        if isinstance(actions, gymnasium.spaces.Discrete):
-            return Spaces("vector", seen.shape, int(actions.n))
-        require(
-            isinstance(actions, gymnasium.spaces.Box) and actions.is_bounded(),
-            f"actions must be Discrete or a bounded Box, but {self.name} has {_kind(actions)}",
-        )
-        return Spaces("vector", seen.shape, math.prod(actions.shape), continuous=True)
+    _changed: ClassVar[dict[str, Any]]
+    _reads_its_limit: ClassVar[bool]
 
     def check(self) -> None:
-        _ = self.spaces
-
-    def reset(self, key: Array) -> tuple[Array, Array]:
-        seed = jax.random.randint(key, (), 0, MAX_COUNT)
-        opening = functools.partial(_open, self._task(), self._options())
-        return _on_host(opening, (_HANDLE, self._observation()))(seed)
-
-    def send(self, state: Array, action: Array, key: Array) -> Array:
-        return _on_host(_send, _HANDLE)(state, self.native_action(action))
-
-    def receive(self, pending: Array) -> tuple[Array, Outcome]:
-        shapes = _HANDLE, self._observation(), _NUMBER, _FLAG, _FLAG
-        state, observation, score, over, life_lost = _on_host(_receive, shapes)(pending)
-        return state, self._outcome(observation, score, over, life_lost)
-
-    def restart(
-        self, state: Array, observation: Array, over: Array, key: Array
-    ) -> tuple[Array, Array]:
-        # Left to itself, envpool would spend the next step on the reset, and call it a transition.
-        call = _on_host(_restart, (_HANDLE, self._observation()))
-        return when(batch_max(over), lambda now: call(*now, over), (state, observation))
-
-    def close(self, state: Array) -> None:
-        _on_host(_close, _HANDLE)(state)
-
-    def native_action(self, action: Array) -> Array:
-        _, space = self._host_spaces()
-        if isinstance(space, gymnasium.spaces.Discrete):
-            return action
-        return from_unit_range(
-            action.reshape(space.shape), jnp.float32(space.low), jnp.float32(space.high)
+        super().check()
+        require(
+            self.finite_horizon or not self._reads_its_limit,
+            f"{self.name} depends on its time limit, so finite_horizon must be true",
         )
 
-    def _outcome(self, observation: Array, score: Array, over: Array, life_lost: Array) -> Outcome:
-        return Outcome(observation, score, score, over, over)
+    def simulator_version(self) -> str:
+        return metadata.version("envpool")
 
-    def _task(self) -> str:
-        return self.name.removeprefix("envpool/")
+    def _opener(self) -> pools.Opener:
+        task = self.name.removeprefix("envpool/")
+        return functools.partial(EnvpoolPool, task, self._options(), self._factors())
 
     def _options(self) -> dict[str, Any]:
-        return given_options(self, Envpool)
-
-    def _host_spaces(self) -> tuple[Any, Any]:
-        return _host_spaces(self._task(), tuple(self._options().items()))
-
-    def _observation(self) -> jax.ShapeDtypeStruct:
-        return jax.eval_shape(self.spaces.blank_observation)
+        limit = min(self.time_limit, _NO_LIMIT) if self.finite_horizon else _NO_LIMIT
+        rendering = {"render_mode": "rgb_array"} if self._renders else {}
+        return self._changed | rendering | {"max_episode_steps": limit}
 
 
 class Atari(Envpool):
     """A game under DQN's protocol. Clipping and lost lives shape learning, but never the score."""
 
     sticky_actions: Annotated[Fraction, STATIC] = 0.0
+    noop_max: Whole = 30
+    use_fire_reset: bool = False
     clip_rewards: bool = True
     life_loss_terminal: bool = True
 
     @property
     def spaces(self) -> Spaces:
-        seen, actions = self._host_spaces()
-        return Spaces("frames", seen.shape, int(actions.n))
+        return Spaces("frames", self.observation_space.shape, int(self.action_space.n))
 
-    def _outcome(self, observation: Array, score: Array, over: Array, life_lost: Array) -> Outcome:
-        reward = jnp.sign(score) if self.clip_rewards else score
-        return Outcome(
-            observation, reward, score, over | (life_lost & self.life_loss_terminal), over
-        )
+    def _outcome(self, step: Any) -> Outcome:
+        reward = jnp.sign(step.reward) if self.clip_rewards else step.reward
+        terminated = step.terminated | (step.life_lost & self.life_loss_terminal)
+        return Outcome(step.observation, reward, step.reward, terminated, step.terminated)
 
     def _options(self) -> dict[str, Any]:
-        return given_options(self, Atari) | {"repeat_action_probability": self.sticky_actions}
+        return super()._options() | {
+            "repeat_action_probability": self.sticky_actions,
+            # envpool crashes at 0. At 1 every game begins alike, after the frame of its reset.
+            "noop_max": max(self.noop_max, 1),
+            "use_fire_reset": self.use_fire_reset,
+        }
 
 
 def envpool_class(task: str) -> type[Environment]:
-    return _class_of(match_name(task, _envpool().list_all_envs(), "envpool task"))
+    return _source(match_name(task, library().list_all_envs(), "envpool task")).unmade
 
 
 @functools.cache
-def _class_of(task: str) -> type[Environment]:
-    config = _envpool().make_spec(task).config._asdict()
-    is_atari = "noop_max" in config
-    offered = (
-        {"noop_max", "full_action_space", "use_fire_reset"}
-        if is_atari
-        else config.keys() - _POOL_OPTIONS
-    )
-    options = {name: value for name, value in config.items() if name in offered}
-    base = Atari if is_atari else Envpool
-    return with_options(
-        base, f"envpool/{task}", options, traced=False, time_limit=config["max_episode_steps"]
-    )
-
-
-def _envpool() -> Any:
+def _source(task: str) -> Source:
     try:
-        import envpool
+        config = library().make_spec(task).config._asdict()
     except ImportError as error:
-        if isinstance(error, ModuleNotFoundError) and error.name == "envpool":
-            mend = "run `make setup-envpool` in a checkout, or `pip install envpool`"
-        else:
-            mend = "on Debian or Ubuntu, run `sudo apt-get install libegl1 libopengl0`"
-        raise UserError(f"envpool cannot be imported ({error}); {mend}") from error
-    return envpool
+        raise UserError(f"cannot make envpool/{task}: {error}") from error
+    require(config["max_num_players"] == 1, f"envpool/{task} is a game for several players")
+    is_atari = "noop_max" in config
+    offered = {"full_action_space"} if is_atari else config.keys() - _POOL_OPTIONS
+    options = {k: v for k, v in config.items() if k in offered and np.isscalar(v)}
+
+    def adapt(changed: dict[str, Any]) -> Adapted:
+        spec = library().make_spec(task, **changed)
+        with warnings.catch_warnings(action="ignore"):  # that bounds in float64 are rounded
+            spaces = spec.observation_space, spec.action_space
+        if not is_atari:
+            require_observable(spaces[0])
+            require_actable(spaces[1])
+        is_timed = not is_atari and _depends_on_its_limit(task, spaces[1].shape)
+        limit = {"time_limit": config["max_episode_steps"], "finite_horizon": is_timed}
+        own = {"observation_space": spaces[0], "action_space": spaces[1], "_changed": changed}
+        return Adapted(Atari if is_atari else Envpool, own | limit | {"_reads_its_limit": is_timed})
+
+    return Source(f"envpool/{task}", options, adapt)
 
 
 @functools.cache
-def _host_spaces(task: str, options: tuple[tuple[str, Any], ...]) -> tuple[Any, Any]:
-    spec = _envpool().make_spec(task, **dict(options))
-    return spec.observation_space, spec.action_space
+def _depends_on_its_limit(task: str, action_shape: tuple[int, ...]) -> bool:
+    """Whether it plays otherwise with no time limit, as one that observes its own clock does."""
 
+    def play(**options: int) -> list[np.ndarray]:
+        pool = EnvpoolPool(task, options, (), 1)
+        seen = [pool.start(np.zeros(1, int))]
+        for _ in range(_PROBED_STEPS):
+            pool.send(np.zeros((1, *action_shape)), np.ones(1, bool))
+            seen += [np.array(x) for x in pool.receive()[:2]]
+        return seen
 
-def _kind(space: Any) -> str:
-    return f"{type(space).__name__} {list(space.shape or [])}"
-
-
-class _Pool:
-    """The simulators of a batch of runs, each seeded by its own run alone."""
-
-    def __init__(self, task: str, options: dict[str, Any], seeds: np.ndarray) -> None:
-        self.envs = _envpool().make(
-            task, env_type="gymnasium", num_envs=len(seeds), seed=seeds.tolist(),
-            max_episode_steps=_NO_LIMIT, **options,
-        )  # fmt: skip
-        self.lives = np.zeros(len(seeds), np.int32)
-
-    def reset(self, ids: np.ndarray) -> np.ndarray:
-        observations, info = self.envs.reset(ids)
-        self.lives[ids] = info.get("lives", 0)
-        return observations
-
-
-def _open(task: str, options: dict[str, Any], seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    pool, ids = _Pool(task, options, seeds), np.arange(len(seeds), dtype=np.int32)
-    return np.stack([np.full_like(ids, simulators.register(pool)), ids], 1), pool.reset(ids)
-
-
-def _send(handles: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    simulators.POOLS[handles[0, 0]].envs.send(actions, handles[:, 1].copy())
-    return handles
-
-
-def _receive(handles: np.ndarray) -> tuple[np.ndarray, ...]:
-    pool = simulators.POOLS[handles[0, 0]]
-    observations, rewards, terminated, truncated, info = pool.envs.recv()
-    lives, pool.lives = pool.lives, np.array(info.get("lives", pool.lives))
-    return handles, observations, rewards, terminated | truncated, pool.lives < lives
-
-
-def _restart(
-    handles: np.ndarray, observations: np.ndarray, over: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    observations = observations.copy()
-    observations[over] = simulators.POOLS[handles[0, 0]].reset(handles[over, 1])
-    return handles, observations
-
-
-def _close(handles: np.ndarray) -> np.ndarray:
-    del simulators.POOLS[handles[0, 0]]
-    return handles
-
-
-def _on_host(
-    function: Callable[..., Any], shapes: Any, batch: tuple[int, ...] = ()
-) -> Callable[..., Any]:
-    """`function` of a flat batch of runs, as one of a single run. Under vmap it is called once."""
-
-    def flat(*arguments: Any) -> Any:
-        results = function(*(np.asarray(x).reshape(-1, *x.shape[len(batch) :]) for x in arguments))
-        return jax.tree.map(
-            lambda x, s: np.asarray(x, s.dtype).reshape(batch + s.shape), results, shapes
-        )
-
-    def in_place(context: Any, outputs: Any, *arguments: Any) -> None:
-        # Copies, since XLA reuses its buffers while a simulator may still read an action.
-        results = flat(*(np.asarray(x).copy() for x in arguments))
-        jax.tree.map(lambda output, x: np.copyto(np.asarray(output), x), outputs, results)
-
-    @custom_vmap
-    def call(*arguments: Array) -> Any:
-        batched = jax.tree.map(lambda s: jax.ShapeDtypeStruct(batch + s.shape, s.dtype), shapes)
-        if jax.default_backend() == "cpu":  # whose buffers are the host's, at a tenth of the cost
-            return buffer_callback(in_place, batched, has_side_effect=True)(*arguments)
-        return io_callback(flat, batched, *arguments)
-
-    @call.def_vmap
-    def _(size: int, is_batched: list[bool], *arguments: Array) -> tuple[Any, Any]:
-        whole = [
-            x if b else jnp.broadcast_to(x, (size, *x.shape))
-            for x, b in zip(arguments, is_batched, strict=True)
-        ]
-        return _on_host(function, shapes, (size, *batch))(*whole), jax.tree.map(
-            lambda _: True, shapes
-        )
-
-    return call
+    own, unlimited = play(), play(max_episode_steps=_NO_LIMIT)
+    is_same = all(np.allclose(a, b, equal_nan=True) for a, b in zip(own, unlimited, strict=True))
+    return not is_same or library().registration.registry.specs[task][0] in _TIMED_FAMILIES

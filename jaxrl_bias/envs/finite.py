@@ -55,8 +55,6 @@ class Finite(Environment):
             tables, solution = self._solved if is_concrete(self) else self._solved_when_run()
             solution = jax.tree.map(jnp.asarray, solution)
         truth = solution.truth
-        # Where it is known which states are never bootstrapped from, measuring skips them.
-        known = is_concrete(truth) and np.asarray(truth.successor).any()
         return Solved(
             discount=self.discount,
             one_minus_discount=1 - self.discount,
@@ -66,9 +64,7 @@ class Finite(Environment):
             tables=tables._replace(probability=solution.probability, start=solution.start),
             cumulative=solution.cumulative,
             truth=truth,
-            successors=np.flatnonzero(
-                np.asarray(truth.successor) if known else np.ones(len(truth.v))
-            ).astype(np.int32),
+            successors=_successors(truth),
         )
 
     @reproducible()
@@ -82,14 +78,16 @@ class Finite(Environment):
 
     @functools.cached_property
     def _solved(self) -> tuple[Tables, Solution]:
-        _require_size(_tables.eval_shape(self))
-        tables = _tables(self)
+        tables = self._checked_tables()
         return tables, _solution(jax.device_get(tables), self.discount)
+
+    def _checked_tables(self) -> Tables:
+        require_size(_tables.eval_shape(self).probability.size)
+        return _tables(self)
 
     def _solved_when_run(self) -> tuple[Tables, Solution]:
         """With traced settings, as under a user's vmap, the compiled program calls the solver."""
-        _require_size(_tables.eval_shape(self))
-        tables = _tables(self)
+        tables = self._checked_tables()
         shapes = jax.eval_shape(_no_solution, tables)
         given = jax.lax.stop_gradient((tables, self.discount))
         return tables, jax.pure_callback(_solution_or_nan, shapes, *given, vmap_method="sequential")
@@ -181,12 +179,21 @@ def _tables(env: Finite) -> Tables:
     return env.tables()
 
 
-def _require_size(tables: Tables) -> None:
-    size = tables.probability.size
+def require_size(size: int) -> None:
     require(
         size <= MAX_OUTCOMES,
         f"the MDP has {size:,} (state, action, outcome) entries; the limit is {MAX_OUTCOMES:,}",
     )
+
+
+def _successors(truth: Truth) -> np.ndarray:
+    """Measuring skips the states that are never bootstrapped from, if they are known and many.
+
+    Were a few skipped too, tasks of one size would differ in shape, and each be compiled.
+    """
+    if is_concrete(truth) and 0 < np.mean(np.asarray(truth.successor)) <= 0.5:
+        return np.flatnonzero(np.asarray(truth.successor)).astype(np.int32)
+    return np.arange(len(truth.v), dtype=np.int32)
 
 
 def _solution(tables: Tables, discount: Scalar) -> Solution:

@@ -93,7 +93,7 @@ class Experiment:
         """Inside, the user's own code is what it is now, whatever was imported or traced before."""
         values = list(values_in(self.document))
         with ExitStack() as stack:
-            if has_references := any(map(user_code.is_reference, values)):
+            if has_references := any(map(user_code.names_a_module, values)):
                 for cls in filter(is_settings_class, values):
                     field_hints(cls)  # which may need its module, and that is about to be hidden
                 stack.enter_context(user_code.modules_from(self.code_folder))
@@ -129,7 +129,7 @@ class Experiment:
         large: Any = arrays.file_name if folder else np.ndarray.tolist
         document = {"name": self.name} | storable(self.document, large)
         values = list(values_in(document))
-        if any(map(user_code.is_reference, values)):
+        if any(map(user_code.names_a_module, values)):
             code = self.code_folder
             document["code_folder"] = (
                 os.path.relpath(code, folder.resolve()) if folder else str(code)

@@ -187,7 +187,7 @@ class _Agents:
         require(naming, "env: needs a name")
         with located("env.name"):
             named = [point["name"] for point in points(naming)]
-            found = [registry.lookup(read_code(entry.values[0])) for entry in named]
+            found = [_environment(entry.values[0]) for entry in named]
         names = [shown_name(entry, cls) for entry, (cls, _) in zip(named, found, strict=True)]
         self.document["when"] = self._checked_cases(names)
         for name, (cls, given) in zip(names, found, strict=True):
@@ -198,7 +198,7 @@ class _Agents:
                 require(key in self.taken, f"{entry.key} applies to none of these agents")
 
     def _in_environment(
-        self, name: str, cls: type[Environment], given: Section
+        self, name: str, named: type[Environment], given: Section
     ) -> Iterator[Configuration]:
         section = functools.partial(settled, self.document, env=name)
         evaluation = _fixed(Evaluation, section(("evaluation",)))
@@ -208,27 +208,30 @@ class _Agents:
         entries, defaults = section(("env",)), section(DEFAULTS)
         require(entries.pop("name").section == "env", f"when.{name}.env: cannot change the name")
         self.defaults |= defaults
-        agents: list[tuple[str, Section, Agent]] = []
+        agents: dict[type[Agent], list[tuple[str, Section, Agent]]] = {}  # by the default type
         for point in points(entries):
+            with located("env"):
+                cls = named.for_settings(given | {e.key: e.values[0] for e in point.values()})
             settings, swept = read_settings(point, field_hints(cls))
             with located("env"):
                 env = construct(cls, given | settings)
                 prepared = jax.tree.map(self._deduplicated, env.prepare())
             shared, has_code = _described(env=env, evaluation=evaluation)
             shared["metrics"], env = storable(self.metrics), env.replace()  # without its solution
-            agents = agents or [
+            usual = _default_type(prepared)
+            agents[usual] = agents.get(usual) or [
                 (label, *agent)
                 for label in self.document["agents"]
                 for agent in self._agents(
-                    label, defaults, section(("agents", label)), prepared, count_points(entries)
+                    label, defaults, section(("agents", label)), usual, count_points(entries)
                 )
             ]
-            for label, agent_swept, agent in agents:
+            for label, agent_swept, agent in agents[usual]:
                 with located(f"agents.{label}"):
                     task = make_task(agent, prepared, schedule, evaluation, self.metrics)
                 axes = {"env": swept, "agent": agent_swept}
                 own, has_own_code = _described(agent=task.agent)
-                is_users = has_code or has_own_code or bool(self.metrics)
+                is_users = has_code or has_own_code or env.has_users_code or bool(self.metrics)
                 yield Configuration(label, name, axes, own | shared, is_users, env, task, schedule)
 
     def _deduplicated(self, leaf: Any) -> Any:
@@ -236,14 +239,14 @@ class _Agents:
         return self.arrays.setdefault(array_digest(leaf), leaf) if np.size(leaf) > LARGE else leaf
 
     def _agents(
-        self, label: str, defaults: Entries, own: Entries, env: Environment, copies: int
+        self, label: str, defaults: Entries, own: Entries, usual: type[Agent], copies: int
     ) -> Iterator[tuple[Section, Agent]]:
         """The swept values and the agent, for each point of one agent's section."""
         kinds, _ = partition(defaults | own, ["type", "rule"])
         _, own = partition(own, kinds)
         self.taken |= set(kinds)
         for kind in points(kinds):
-            cls = read_class(kind.get("type"), AGENTS, Agent) or _default_type(env)
+            cls = read_class(kind.get("type"), AGENTS, Agent) or usual
             rule_class = read_class(kind.get("rule"), RULES, Rule)
             builder = _Builder(cls, rule_class or type(cls.rule), rule_class is None)
             with located(f"agents.{label}"):
@@ -318,6 +321,7 @@ def _rules(label: str, entries: Entries) -> Iterator[tuple[Section, Rule]]:
         with located(f"agents.{label}"):
             rule = construct(cls, settings)
             check_shapes(rule)
+            rule.require_one_set("a study")
         yield {key: shown_name(e, cls) for key, e in naming.items() if e.swept} | swept, rule
 
 
@@ -331,6 +335,14 @@ def _fixed(cls: type[Settings], entries: Entries) -> Any:
     for entry in entries.values():
         require(not entry.swept, f"{entry.section}: {entry.key} cannot be swept")
     return cls(**read_settings(entries, field_hints(cls))[0])
+
+
+def _environment(name: Any) -> tuple[type[Environment], Section]:
+    """The class that a file names; or that of an object that it names, with the object's fields."""
+    code = read_code(name)
+    if isinstance(code, Environment):
+        return type(code), field_values(code)
+    return registry.lookup(code), {}
 
 
 def _default_type(env: Environment) -> type[Agent]:

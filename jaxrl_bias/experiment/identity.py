@@ -17,7 +17,10 @@ from jaxrl_bias.training.runnable import Runnable
 from jaxrl_bias.training.schedule import Schedule
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "gymnax", "gymnasium", "numpy")
-_DECIDING = ("core", "rules", "losses.py", "estimators.py", "envs", "agents", "training", "studies")
+_DECIDING = (
+    "core", "rules", "losses.py", "estimators.py", "simulators", "envs", "agents", "training",
+    "studies",
+)  # fmt: skip
 _HOST_CALLS = ("pure_callback", "io_callback", "ffi_call", "buffer_callback")
 
 
@@ -59,11 +62,11 @@ def identities(configurations: Sequence[Configuration]) -> list[Identity]:
 
     def identity(c: Configuration, arrays: list[Any]) -> Identity:
         code, is_complete = traced[c.structure] if c.has_users_code else ("", True)
-        simulator = "" if c.runnable.is_pure else metadata.version("envpool")
+        simulator = c.runnable.simulator_version()
         # `every` says only which records are evaluated, and the schedule holds that.
         settings = c.settings | {"evaluation": c.settings.get("evaluation", {}) | {"every": None}}
         own = [settings, c.schedule.unit, code, simulator, [digests[id(a)] for a in arrays]]
-        return Identity(json_digest([shared, own]), is_complete)
+        return Identity(json_digest([shared, own]), is_complete and simulator is not None)
 
     return list(map(identity, configurations, data))
 

@@ -34,6 +34,12 @@ def is_reference(value: Any) -> bool:
     return isinstance(value, str) and _REFERENCE.fullmatch(value) is not None
 
 
+def names_a_module(value: Any) -> bool:
+    """Whether it is a reference, or a Gymnasium id after the module that registers it."""
+    is_id = isinstance(value, str) and value.casefold().startswith("gymnasium/") and ":" in value
+    return is_id or is_reference(value)
+
+
 def is_description(value: Any) -> bool:
     """Whether `reference_to` could only describe some code, so that it cannot be imported again."""
     return isinstance(value, str) and _DESCRIPTION.fullmatch(value) is not None

@@ -18,7 +18,8 @@ from jaxrl_bias.training.rollouts import MAX_TAIL
 
 _MUCH_CLIPPED = 0.01  # of C51's target mass
 _UNMEASURABLE = {
-    "bias": f"A return was still not whole after {MAX_TAIL:,} steps. Lower the discount.",
+    "bias": f"A return was still not whole after {MAX_TAIL:,} steps, or the task could not be "
+    "played on past a truncation. Lower the discount, or set finite_horizon if that is its end.",
     "regret": f"Above {MOST_DENSE_STATES:,} states it is limited to {MOST_SWEEPS:,} steps ahead. "
     "Lower the discount.",
 }

@@ -37,7 +37,11 @@ def final_table(dataset: xr.Dataset) -> pd.DataFrame:
     if (end.record != dataset.sizes[unit] - 1).any() or not end.seeds.all():
         columns[unit] = _counts(np.where(end.seeds, dataset[unit].values[end.record], 0))
     for metric in (*_TABLE_METRICS, *users_metrics(dataset)):
-        if metric in measured and (metric != "return_rmse" or lacks_rmse(dataset)):
+        if (
+            metric in measured
+            and metric in dataset
+            and (metric != "return_rmse" or lacks_rmse(dataset))
+        ):
             columns[metric] = _final_cells(dataset, metric)
     return pd.DataFrame(columns | {"seeds": _counts(end.seeds), "diverged": _counts(end.diverged)})
 

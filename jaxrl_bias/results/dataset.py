@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,12 +33,17 @@ def time_axis(dataset: xr.Dataset) -> str:
 
 
 def metric_names(dataset: xr.Dataset) -> list[str]:
-    """Every metric, those named `<metric>_by_<axis>` included."""
+    """Every metric, vectors included."""
     return list(json.loads(dataset.attrs["metrics"]))
 
 
 def users_metrics(dataset: xr.Dataset) -> list[str]:
-    return list(json.loads(dataset["settings"].values[0]).get("metrics", ()))
+    return list(json.loads(dataset["settings"].values.flat[0]).get("metrics", ()))
+
+
+def element_axis(metric: str, users: Collection[str]) -> str:
+    """Of a vector metric. Each of the `users` own has one to itself, as it may be of any length."""
+    return f"{metric}_element" if metric in users else metric.rpartition("_by_")[2]
 
 
 def swept_owners(dataset: xr.Dataset) -> dict[str, str]:
@@ -73,7 +78,9 @@ def column_names(
     axes: Iterable[tuple[str, str]], metrics: set[str], kind: str
 ) -> dict[tuple[str, str], str]:
     """Each (owner, setting) goes by the setting's name, or by `owner.setting` if that is taken."""
-    taken = RESERVED | {f"{name}_{part}" for name in (*metrics, TABLE) for part in STATISTICS}
+    taken = RESERVED | {
+        f"{name}_{part}" for name in (*metrics, TABLE) for part in (*STATISTICS, "element")
+    }
     clashes = ", ".join(metrics & (taken | {TABLE}))
     require(not clashes, f"metrics: the name {clashes} is taken")
     taken |= metrics | (set() if kind == "agents" else _STUDY_NAMES)
@@ -97,11 +104,12 @@ def to_dataset(
     columns = [np.searchsorted(times, result.times) for result in results]
     kept = results[0].kept
     metrics = list(dict.fromkeys(name for result in results for name in result.moments))
+    users = json.loads(results[0].label.settings).get("metrics", ())
     variables: dict[str, Any] = {}
     for name in metrics:
         moments = [result.moments.get(name) for result in results]
         vector = any(m is not None and m.size.ndim > 1 for m in moments)
-        axes = (unit, name.rpartition("_by_")[2]) if vector else (unit,)
+        axes = (unit, element_axis(name, users)) if vector else (unit,)
         variables |= _statistics(name, axes, moments, columns, len(times))
         if not vector:
             curves = np.full((len(results), len(kept), len(times)), np.nan, np.float32)

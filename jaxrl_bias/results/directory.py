@@ -32,7 +32,7 @@ log = logging.getLogger("jaxrl_bias")
 SUMMARY, REPORT, FIGURES = "summary.csv", "report.html", "figures"
 EXPERIMENT, OUR_EXPERIMENT = "experiment.toml", "experiment.used.toml"
 PARAMETERS, STATES, ARRAYS = "parameters", "states", "arrays"
-CHECKPOINT = "checkpoint"
+CHECKPOINT, TENSORBOARD = "checkpoint", "tensorboard"
 LOCK = ".lock"
 
 _LEDGER = ".written.json"

@@ -24,7 +24,7 @@ from jaxrl_bias.results import store
 from jaxrl_bias.results.dataset import swept_names
 from jaxrl_bias.results.directory import CHECKPOINT, EXPERIMENT, PARAMETERS, atomically
 from jaxrl_bias.results.naming import matching
-from jaxrl_bias.training.train import Policy
+from jaxrl_bias.training.policy import Policy
 
 log = logging.getLogger("jaxrl_bias")
 
@@ -63,9 +63,14 @@ def load_policy(folder: str | os.PathLike[str], seed: int = 0, **which: Any) -> 
         _warn_if_edited(configuration, fingerprint)
         task: Any = configuration.runnable
         task = task.replace(agent=_as_trained(task.agent, dataset["settings"].values[index]))
-        template = {"parameters": task.parameters(jax.eval_shape(task.start, jax.random.key(0)))}
-    parameters = serialization.from_bytes(template, path.read_bytes())["parameters"]
-    return Policy(task.agent, task.env, parameters)
+        template = task.agent.parameters(
+            jax.eval_shape(task.agent.init, task.env, jax.random.key(0))
+        )
+        stored = serialization.msgpack_restore(path.read_bytes())["parameters"]
+        if isinstance(template, dict):  # format 1 kept less of TrulyPPO
+            template = {name: part for name, part in template.items() if name in stored}
+        parameters = serialization.from_state_dict(template, stored)
+        return Policy(task.agent, configuration.env, parameters)
 
 
 def _warn_if_edited(configuration: Configuration, fingerprint: str) -> None:

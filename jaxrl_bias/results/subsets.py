@@ -18,10 +18,12 @@ from jaxrl_bias.results.dataset import (
     TABLE,
     TABLE_AXES,
     TRUTHS,
+    element_axis,
     metric_names,
     statistics_of_curves,
     swept_names,
     time_axis,
+    users_metrics,
 )
 
 _LABELS = ("agent", "env", "settings", "fingerprint", "finished_seeds", "restarts")
@@ -51,9 +53,14 @@ def selection_note(dataset: xr.Dataset) -> str:
 def _with_no_curves(selected: xr.Dataset) -> xr.Dataset:
     """Statistics alone, as a run that keeps no curves has them."""
     empty = xr.DataArray(np.zeros(0), {"seed": np.arange(0)})
-    scalars = [name for name in metric_names(selected) if "_by_" not in name]
+    scalars = [name for name in metric_names(selected) if not _is_vector(selected, name)]
     selected = selected.drop_vars("seed", errors="ignore").assign_attrs(kept_seeds="")
     return selected.assign(dict.fromkeys(scalars, empty * selected["recorded"]))
+
+
+def _is_vector(dataset: xr.Dataset, metric: str) -> bool:
+    users = users_metrics(dataset)
+    return element_axis(metric, users) in dataset.coords if metric in users else "_by_" in metric
 
 
 def _in_stored_dimensions(selected: xr.Dataset) -> xr.Dataset:
@@ -99,8 +106,8 @@ def _stored_axes(dataset: xr.Dataset) -> dict[str, tuple[str, ...]]:
     axes = {name: ("config", *own) for name, own in TRUTHS.items()}
     axes |= {f"{TABLE}_{part}": ("config", *TABLE_AXES) for part in STATISTICS}
     for metric in metric_names(dataset):
-        _, by, axis = metric.rpartition("_by_")
-        element = (axis,) if by and metric not in dataset else ()
+        axis = element_axis(metric, users_metrics(dataset))
+        element = (axis,) if _is_vector(dataset, metric) else ()
         if element and axis not in dataset.coords:  # it no longer says which start or member it is
             continue
         axes[metric] = "config", "seed", unit

@@ -3,7 +3,18 @@
 from jaxrl_bias.core.randomness import greedy
 from jaxrl_bias.rules.adaptive import AdaptiveEBQL, AdaptiveTQC
 from jaxrl_bias.rules.base import Rule
-from jaxrl_bias.rules.published import DQL, EBQL, QL, REDQ, TQC, Averaged, Maxmin
+from jaxrl_bias.rules.published import (
+    DQL,
+    EBQL,
+    QL,
+    REDQ,
+    TQC,
+    Averaged,
+    Maxmin,
+    Pessimistic,
+    WeightedDouble,
+)
+from jaxrl_bias.rules.soft import Mellowmax, Softmax
 
 RULES: dict[str, type[Rule]] = {
     "ql": QL,
@@ -13,6 +24,10 @@ RULES: dict[str, type[Rule]] = {
     "maxmin": Maxmin,
     "redq": REDQ,
     "tqc": TQC,
+    "softmax": Softmax,
+    "mellowmax": Mellowmax,
+    "weighted_double": WeightedDouble,
+    "pessimistic": Pessimistic,
     "adaptive_ebql": AdaptiveEBQL,
     "adaptive_tqc": AdaptiveTQC,
 }
@@ -28,6 +43,10 @@ __all__ = [
     "AdaptiveTQC",
     "Averaged",
     "Maxmin",
+    "Mellowmax",
+    "Pessimistic",
     "Rule",
+    "Softmax",
+    "WeightedDouble",
     "greedy",
 ]

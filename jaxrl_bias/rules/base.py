@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.randomness import greedy
 from jaxrl_bias.core.settings import Scalar, Settings, Size
 
@@ -30,6 +31,9 @@ class Rule(Settings):
     defining: ClassVar[tuple[str, ...]] = ("atoms",)
     # Defaults of an agent that were published together with the rule.
     agent_defaults: ClassVar[Mapping[str, Any]] = {}
+    # What `target` needs if it is to be more than a plainer rule. An agent that lacks it refuses.
+    needs_double: ClassVar[bool] = False  # `selecting` and `evaluating` differ
+    needs_actions: ClassVar[bool] = False  # there are several next actions to weigh
 
     def act(self, z: Array) -> Array:
         """The value to act on, or for an actor to climb."""
@@ -75,5 +79,18 @@ class Rule(Settings):
         """Whether the target atoms are known to come in ascending order."""
         return False
 
-    def overrides(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(Rule, method)
+    def require_one_set(self, user: str) -> None:
+        """Refuse a `user` that has only one set of values, if the rule needs two."""
+        require(
+            not self.needs_double,
+            f"{type(self).__name__} needs selecting and evaluating to differ, and in {user} they "
+            "are the same. Use dqn with double = true",
+        )
+
+    def require_one_action(self, user: str) -> None:
+        """Refuse a `user` that chooses the next action itself, if the rule needs them all."""
+        require(
+            not self.needs_actions,
+            f"{type(self).__name__} weighs the next actions against each other, and {user} shows "
+            "it only one. Use a tabular agent or dqn",
+        )

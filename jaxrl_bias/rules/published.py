@@ -10,8 +10,10 @@ from msgspec import Meta
 from jaxrl_bias.core import ranking
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.randomness import branch, greedy
-from jaxrl_bias.core.settings import Count, NonNegative, Scalar, Size
+from jaxrl_bias.core.settings import Count, NonNegative, Positive, Scalar, Size
 from jaxrl_bias.rules.base import Rule
+
+_REDQ_ENTROPIES = {"Hopper": -1, "HalfCheetah": -3, "Walker2d": -3, "Ant": -4, "Humanoid": -2}
 
 
 class QL(Rule):
@@ -66,6 +68,40 @@ class DQL(EBQL):
         super().check()
 
 
+class WeightedDouble(Rule):
+    """Weighted double Q: the learner evaluates too, the more so the clearer its choice is."""
+
+    members: Size = 2
+    c: Positive = 1.0  # the gap between best and worst action at which both members weigh the same
+    defining = ("members", "atoms")
+    needs_actions = True
+
+    def target(
+        self, selecting: Array, evaluating: Array, legal: Array, k: Scalar, key: Array
+    ) -> Array:
+        own, (best_key, worst_key) = selecting[k].mean(1), branch(key, 2)
+        best, worst = greedy(own, legal, best_key), greedy(-own, legal, worst_key)
+        other = evaluating[1 - k]
+        gap = jnp.abs(other[best].mean() - other[worst].mean())
+        return other[best] + gap / (self.c + gap) * (evaluating[k, best] - other[best])
+
+    def check(self) -> None:
+        require(self.members == 2, "weighted_double has 2 members")
+
+
+class Pessimistic(Rule):
+    """The members' mean, less `pessimism` standard deviations, acts, selects and evaluates."""
+
+    members: Size = 2
+    pessimism: float = 0.5
+
+    def act(self, z: Array) -> Array:
+        return z.mean() - self.pessimism * deviation(z.mean(1))
+
+    def evaluate(self, z: Array, k: Scalar, key: Array) -> Array:
+        return z.mean(0) - self.pessimism * deviation(z)
+
+
 class Maxmin(Rule):
     """The members' minimum selects and evaluates. With two under an actor: clipped double Q."""
 
@@ -81,9 +117,13 @@ class REDQ(Rule):
 
     members: Size = 10
     subset: Annotated[int, Meta(ge=1, le=100)] = 2
-    agent_defaults = MappingProxyType({"updates_per_step": 20})
+    agent_defaults = MappingProxyType(
+        {"updates_per_step": 20, "warmup_steps": 5_000, "target_entropies": _REDQ_ENTROPIES}
+    )
 
     def evaluate(self, z: Array, k: Scalar, key: Array) -> Array:
+        if isinstance(self.subset, int) and self.subset == self.members:
+            return z.min(0)
         left = jnp.ones(self.members, bool)
         for draw in branch(key, self.subset):
             left &= jnp.arange(self.members) != greedy(jnp.zeros(self.members), left, draw)
@@ -124,6 +164,12 @@ class TQC(Rule):
             self.drop < self.atoms,
             f"drop ({self.drop:g}) must be below atoms ({self.atoms}), or no atom is kept",
         )
+
+
+def deviation(values: Array) -> Array:
+    """The members' standard deviation. Where they agree its gradient is zero, and not NaN."""
+    variance = values.var(0)
+    return jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), variance)
 
 
 def mean_of(z: Array, chosen: Array) -> Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_bias.agents.base import Agent, Transition, Update
+from jaxrl_bias.agents.base import Agent, Periodic, Transition, Update
 from jaxrl_bias.core.control import (
     CHUNK,
     Turn,
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 # Independent streams of a seed's randomness. Each is indexed by the run's own step count.
 INITIALISING, TRAINING, MEASURING, RESTARTING = range(4)
 
-_SHORTEST_CHUNK = 32  # steps; a target that is copied more often is copied inside the chunk
+_SHORTEST_CHUNK = 32  # steps; a change that is due more often is made inside the chunk
 _LONGEST_CYCLE = 1_024  # steps; a longer one is not worth filling up, and the host waits for it
 
 
@@ -140,19 +140,19 @@ def _first_episode(task: Task, key: Array) -> Episode:
 
 
 def _advance_in_cycles(task: Task, run: Run, now: Array, stop: Array, key: Array) -> Run:
-    """Chunks of cycles. A chunk ends where the target is copied, so no step has to ask."""
-    _, period, _, target_period = task.agent.update_schedule()
-    copy_period = target_period if (target_period or 0) >= _SHORTEST_CHUNK else None
+    """Chunks of cycles. A chunk ends where a periodic change is due, so no step has to ask."""
+    period, changes = task.agent.update_schedule().period, _changes(task, are_rare=True)
     steps = CHUNK
-    if copy_period:  # equal chunks that fill the time between two copies, which may cut a cycle
-        steps = ceil_div(copy_period, max(copy_period // CHUNK, 1)) + period - 1
+    if changes:  # equal chunks that fill the time between two changes, which may cut a cycle
+        gap = min(change.period for change in changes)
+        steps = ceil_div(gap, max(gap // CHUNK, 1)) + period - 1
     cycles = ceil_div(steps, period) if _is_counted(task) else None
 
     def chunk(carry: tuple[Array, Run]) -> tuple[Array, Run]:
         now, run = carry
         size = stop - now
-        if copy_period:
-            size = jnp.minimum(size, -now % copy_period + 1)
+        for change in changes:
+            size = jnp.minimum(size, -now % change.period + 1)
         if cycles:
             size = jnp.where(
                 lowered_for_cpu(), size, jnp.minimum(size, cycles * period - now % period)
@@ -163,9 +163,7 @@ def _advance_in_cycles(task: Task, run: Run, now: Array, stop: Array, key: Array
             return _cycle(task, run, first, now, now + size, key, active)
 
         run = repeat((now % period + size - 1) // period + 1, cycle, run, cycles)
-        if copy_period:
-            run = _copy_target(task, run, (now + size - 1) % copy_period == 0)
-        return now + size, run
+        return now + size, _change_if_due(run, changes, now + size - 1, key, True)
 
     return jax.lax.while_loop(lambda carry: carry[0] < stop, chunk, (now, run))[1]
 
@@ -174,16 +172,14 @@ def _cycle(
     task: Task, run: Run, first: Array, start: Array, stop: Array, key: Array, active: Scalar
 ) -> Run:
     """The step `first`, which learns, and those up to the next that does: all within start:stop."""
-    _, period, _, target_period = task.agent.update_schedule()
+    period, changes = task.agent.update_schedule().period, _changes(task, are_rare=False)
 
     def steps_from(step: Array, learns: bool) -> Turn[Run]:
         def take(offset: Array, active: Scalar, run: Run) -> Run:
             # An inactive step still reads and rewrites its row of replay, which has to exist.
             now = jnp.clip(step + offset, start, stop - 1)
             run = _step(task, run, now, key, active, learns)
-            if target_period and target_period < _SHORTEST_CHUNK:
-                run = _copy_target(task, run, (now % target_period == 0) & active)
-            return run
+            return _change_if_due(run, changes, now, key, active)
 
         return take
 
@@ -203,8 +199,22 @@ def _is_counted(task: Task) -> bool:
     return task.env.is_pure and task.agent.update_schedule().period <= _LONGEST_CYCLE
 
 
-def _copy_target(task: Task, run: Run, is_due: Array) -> Run:
-    return run._replace(agent=task.agent.copy_target(run.agent, is_due))
+def _changes(task: Task, are_rare: bool) -> list[Periodic]:
+    changes = task.agent.periodic(task.env)
+    return [change for change in changes if (change.period >= _SHORTEST_CHUNK) == are_rare]
+
+
+def _change_if_due(
+    run: Run, changes: list[Periodic], step: Array, stream: Array, active: Scalar
+) -> Run:
+    state, key = run.agent, _step_keys(stream, step)[-1]
+    for period, change in changes:
+        state = select((step % period == 0) & (step > 0) & active, change(state, key), state)
+    return run._replace(agent=state)
+
+
+def _step_keys(stream: Array, step: Array) -> list[Array]:
+    return branch(fold_in(stream, step), 8)
 
 
 def _step(
@@ -212,11 +222,11 @@ def _step(
 ) -> Run:
     """Act, send, learn, receive, observe. A run that is not `active` changes nothing."""
     agent, env, episode = current_agent(task, run), task.env, run.episode
-    keys = branch(fold_in(stream, step), 6)
-    act_key, env_key, learn_key, noise_key, observe_key, reset_key = keys
+    keys = _step_keys(stream, step)
+    act_key, env_key, learn_key, noise_key, observe_key, reset_key, hook_key, _ = keys
 
     decision = agent.act(run.agent, env, episode.observation, step, act_key)
-    pending = env.send(episode.env, decision.action, env_key)
+    pending = env.send(env.awake(episode.env, active), decision.action, env_key)
     if learns:
         update = Update(step, jnp.int32(0), learn_key, active)
         pending, run, step = _learn_meanwhile(agent, task, run, pending, update)
@@ -244,8 +254,9 @@ def _step(
         age=jnp.where(over, 0, episode.age + 1),
         score=jnp.where(over, 0, score),
     )
+    state = agent.observe(run.agent, env, transition, decision.memo, step, observe_key)
     return run._replace(
-        agent=agent.observe(run.agent, env, transition, decision.memo, step, observe_key),
+        agent=select(active, agent.after_step(state, env, transition, hook_key), state),
         episode=select(active, following, episode),
         steps=run.steps + jnp.int32(active),
         episodes=run.episodes + over,

@@ -101,6 +101,9 @@ def _users_metrics(task: Task, run: Run, taken: list[str]) -> Metrics:
     for name, metric in task.metrics:
         value = jnp.asarray(metric(current_agent(task, run), task.env, run.agent), jnp.float32)
         require(name not in taken, f"the metric name {name!r} is taken")
-        require(value.shape == (), f"metric {name!r} must return one number, not {value.shape}")
+        require(
+            value.ndim <= 1 and value.size,
+            f"metric {name!r} must return a number or a vector, not shape {list(value.shape)}",
+        )
         metrics[name] = value
     return metrics

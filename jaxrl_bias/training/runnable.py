@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxrl_bias.core.settings import Scalar, Settings
 
-Metrics = dict[str, Array]  # scalars, or vectors named `<metric>_by_<axis>`
+Metrics = dict[str, Array]  # scalars or vectors. Our vectors are named `<metric>_by_<axis>`
 
 
 class Footprint(NamedTuple):
@@ -53,6 +53,10 @@ class Runnable(Settings):
     def is_pure(self) -> bool:
         """False if a part of the state is in a simulator on the host, and so cannot be saved."""
         return True
+
+    def simulator_version(self) -> str | None:
+        """What identifies the code that runs on the host. None if nothing can."""
+        return ""
 
     def reopen(self, state: Any) -> Any:
         """Give a restored state that is not pure a new simulator."""

@@ -86,7 +86,7 @@ class Task(Runnable):
             size_settings=", ".join([*sizes, "members", "atoms"]),
             measuring=self._measuring_bytes(state),
             compiling=(6 if self.agent.learns_in_updates else 1) * 10**8,
-            host=simulators * self.env.host_bytes,
+            host=simulators * self.env.host_bytes(),
         )
 
     def _measuring_bytes(self, state: Run) -> int:
@@ -97,6 +97,9 @@ class Task(Runnable):
     @property
     def is_pure(self) -> bool:
         return self.env.is_pure
+
+    def simulator_version(self) -> str | None:
+        return self.env.simulator_version()
 
     def reopen(self, state: Run) -> Run:
         return loop.reopen(self, state)
@@ -194,7 +197,7 @@ def make_task(
     check_shapes(agent.rule)
     kind: type[Task] = FiniteTask if isinstance(env, Solved) else Task
     return kind(
-        agent=agent.resolve(env).for_length(schedule.length),
+        agent=agent.resolve(env),
         env=env,
         unit=schedule.unit,
         evaluation=evaluation,

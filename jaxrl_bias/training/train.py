@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -43,14 +42,10 @@ def train(
     require(isinstance(agent, Agent), "agent: expected one such as jb.agents.Tabular()")
     require(isinstance(env, Environment), "env: expected one such as jb.envs.make('chain')")
     require(not isinstance(key, int), "key: expected one such as jax.random.key(0)")
-    require(env.is_pure, "envpool's simulators are not pure functions: train on them with jb.run")
-    evaluation = _checked_evaluation(evaluation or {})
+    require(env.is_pure, "simulators on the host are not pure functions: train with jb.run")
+    evaluation = checked_evaluation(evaluation or {})
     schedule = make_schedule(steps, episodes, records, evaluation.every)
     agent, env = validated(agent), validated(env).prepare()
-    require(
-        state is None or agent.for_length(schedule.length) is agent,
-        "to go on from a state, set anneal_steps: left unset, it is the length of one call",
-    )
     task = make_task(agent, env, schedule, evaluation, metrics or {})
     count = len(schedule.times)
     ends = sorted({*schedule.times, schedule.length})
@@ -63,38 +58,12 @@ def train(
     return state, {name: curve[:count] for name, curve in curves.items()}
 
 
-class Policy:
-    """A trained agent. Call it on an observation for the greedy action, in the task's own units."""
-
-    def __init__(self, agent: Agent, env: Environment, parameters: Any) -> None:
-        self.agent, self.env, self.parameters = agent, env, jax.device_put(parameters)
-
-    @reproducible()
-    def __call__(self, observation: Any, key: Array | None = None) -> Array:
-        """`key` only breaks ties, and is needed only if they should differ between calls."""
-        key = jax.random.key(0) if key is None else key
-        return _act(self.agent, self.env, self.parameters, jnp.asarray(observation), key)
-
-
-@reproducible()
-def policy(agent: Agent, env: Environment, state: Run) -> Policy:
-    """The greedy policy of a state that `train` returned."""
-    prepared = validated(env).prepare()
-    resolved = validated(agent).resolve(prepared)
-    return Policy(resolved, prepared, resolved.parameters(state.agent))
-
-
-def _checked_evaluation(given: Any) -> Evaluation:
+def checked_evaluation(given: Any) -> Evaluation:
     with located("evaluation"):
         if isinstance(given, Mapping):
             given = Evaluation(**match_keys(given, field_hints(Evaluation)))
         require(isinstance(given, Evaluation), f"expected a dict or a jb.Evaluation, got {given!r}")
         return validated(given)
-
-
-@jax.jit
-def _act(agent: Agent, env: Environment, parameters: Any, observation: Array, key: Array) -> Array:
-    return env.native_action(agent.policy(parameters, env, observation, True, key).action)
 
 
 @jax.jit

@@ -29,6 +29,7 @@ from jaxrl_bias.results.naming import (
 _MOST_DETAILED_PANELS = 5
 _SAMPLED_PANELS = 3
 _BANDS = "Lines are means over seeds, and bands their 95% intervals."
+_BY_START = [f"{name}_by_start" for name in ("value", "value_error", "bias", "optimal_action")]
 _READINGS = {
     "regret": "Regret is what the greedy policy loses against the best one.",
     "absolute_bias": "Absolute bias is taken start by start, so that starts cannot cancel.",
@@ -55,7 +56,7 @@ def agent_figures(dataset: xr.Dataset) -> Iterator[ReportFigure]:
     yield from (_sweep(dataset, headline, setting) for setting in varied)
     if f"{TABLE}_mean" in dataset and "q_star" in dataset:
         yield from _values(dataset, detailed)
-    rest = [name for name in measured if name not in headline and not name.endswith("_by_start")]
+    rest = [name for name in measured if name not in headline and name not in _BY_START]
     if rest := [name for name in rest if name != "diverged" or ending(dataset).diverged.any()]:
         yield _diagnostics(dataset, rest, detailed)
 
@@ -128,8 +129,8 @@ def _map(dataset: xr.Dataset, metric: str, x: str, y: str) -> ReportFigure:
 
 def _diagnostics(dataset: xr.Dataset, metrics: Sequence[str], selection: Selection) -> ReportFigure:
     caption = _BANDS
-    if any(metric.endswith("_by_member") for metric in metrics):
-        caption += " A figure kept by member has a line for each member, and no band."
+    if any(dataset[f"{metric}_mean"].ndim > 2 for metric in metrics):
+        caption += " A vector, as one by member, has a line for each element, and no band."
     figure = draw_rows(_curve_rows(dataset, metrics, selection), selection.note)
     return ReportFigure("diagnostics", "Other metrics", caption, figure)
 
