@@ -27,6 +27,7 @@ from benchmarks.harness import (
 
 ON_CPU = machine()["backend"] == "cpu"
 PEER_COLUMNS = "work", "peer", "ours /s", "peer /s", "ratio", "must", "aim", "compile s"
+ON_THE_HOST = "gymnasium/Pendulum-v1"
 SCREENS = "benchmarks.screens:Screens"
 
 
@@ -88,6 +89,25 @@ def agents() -> None:
     steps, targets = (1_000, (None, None)) if ON_CPU else (50_000, (40, 75))
     us, them = ours(deep(PENDULUM, TQC, 1, steps)), speed("peers", "sb3-tqc", 1, 200)
     against(f"TQC 5×(3×512), 1 seed, {steps:,} steps", "sb3-contrib", us, them, *targets)
+
+
+def gymnasium() -> None:
+    table("Gymnasium's Pendulum, in steps a second", *PEER_COLUMNS)
+    us, them = ours(deep(ON_THE_HOST, SAC, 4, 10_000)), speed("peers", "sb3-sac", 4, 500)
+    against("SAC, 4 seeds, 10,000 steps", "Stable-Baselines3", us, them, 1.5, 2.5)
+
+
+def baselines() -> None:
+    table("DroQ and CrossQ on Pendulum, in steps a second", *PEER_COLUMNS)
+    cases = [
+        ("DroQ", 256, 1_500, "sbx-droq", 60),
+        ("CrossQ", 256, 6_000, "sbx-crossq-256", 400),
+        ("CrossQ", 1_024, 1_000, "sbx-crossq-1024", 80),
+    ]
+    for name, width, steps, peer, peers_steps in cases:
+        agent = SAC | {"type": name, "critic_widths": [width] * 2}
+        us, them = ours(deep(PENDULUM, agent, 4, steps)), speed("peers", peer, 4, peers_steps)
+        against(f"{name} 2×{width:,}, 4 seeds, {steps:,} steps", "SBX", us, them, 1.3, 2)
 
 
 def other_agents() -> None:
@@ -258,8 +278,8 @@ def commands() -> None:
 
 def main() -> None:
     every = (
-        tabular, grid, agents, other_agents, atari, ways_in, inputs, ensemble_sizes, measuring,
-        memory, commands,
+        tabular, grid, agents, gymnasium, baselines, other_agents, atari, ways_in, inputs,
+        ensemble_sizes, measuring, memory, commands,
     )  # fmt: skip
     tables = {f.__name__: f for f in every}
     parser = argparse.ArgumentParser(description=__doc__)

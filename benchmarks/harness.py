@@ -78,7 +78,7 @@ def machine() -> dict[str, str]:
 
 def heading() -> str:
     installed = {d.name.lower().replace("_", "-"): d.version for d in metadata.distributions()}
-    names = "jaxrl-bias", "jax", "rejax", "sb3-contrib", "torch"
+    names = "jaxrl-bias", "jax", "rejax", "sb3-contrib", "sbx-rl", "torch"
     versions = ", ".join(f"{name} {installed[name]}" for name in names if name in installed)
     return f"{machine()['devices']}, {_processor()}, Python {platform.python_version()}, {versions}"
 

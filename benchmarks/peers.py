@@ -1,14 +1,18 @@
-"""The deep peers' steady training speed, with one update for each step, summed over seeds.
+"""The deep peers' steady training speed, in steps a second summed over seeds.
 
-python -m benchmarks.peers rejax-dqn|rejax-sac|sb3-tqc SEEDS STEPS [--fast-sample]
+python -m benchmarks.peers PEER SEEDS STEPS [--fast-sample]
+
+PEER is rejax-dqn, rejax-sac, sb3-sac, sb3-tqc, sbx-droq, or sbx-crossq-<the critics' width>.
 """
 
+import importlib
 import json
 import sys
 import time
 from typing import Any
 
 CAPACITY = 100_000
+_DROPOUT = {"dropout_rate": 0.01, "layer_norm": True}
 
 
 class OlderGymnax:
@@ -94,28 +98,39 @@ def rejax_algorithm(name: str, stretch: int) -> Any:
     )
 
 
-def sb3_speed(steps: int) -> dict[str, float]:
-    from sb3_contrib import TQC
+def one_at_a_time(name: str, seeds: int, steps: int) -> dict[str, float]:
+    """Stable-Baselines3 and SBX train one seed a run, on Gymnasium's Pendulum."""
+    seconds, compiling = 0.0, []
+    for seed in range(seeds):
+        began, model = time.perf_counter(), _model(name, seed)
+        model.learn(256 + 10)
+        ready = time.perf_counter()
+        model.learn(steps, reset_num_timesteps=False)
+        model.predict(model.observation_space.sample())  # waits for a GPU
+        seconds += time.perf_counter() - ready
+        compiling.append(ready - began)
+    return {"rate": seeds * steps / seconds, "compile": compiling[0] * name.startswith("sbx")}
 
-    sizes = {"net_arch": {"pi": [256] * 2, "qf": [512] * 3}, "n_critics": 5, "n_quantiles": 25}
-    model = TQC(
-        "MlpPolicy",
-        "Pendulum-v1",
-        policy_kwargs=sizes,
-        buffer_size=CAPACITY,
-        learning_starts=256,
-        seed=0,
-    )
-    model.learn(256 + 10)
-    began = time.perf_counter()
-    model.learn(steps, reset_num_timesteps=False)
-    next(model.actor.parameters()).cpu()  # waits for a GPU
-    return {"rate": steps / (time.perf_counter() - began), "compile": 0.0}
+
+def _model(name: str, seed: int) -> Any:
+    _, agent, *width = name.split("-")
+    module = {"sb3-sac": "stable_baselines3", "sb3-tqc": "sb3_contrib"}.get(name, "sbx")
+    kind, critics, policy, options = {
+        "sac": ("SAC", [256] * 2, {}, {}),
+        "tqc": ("TQC", [512] * 3, {"n_critics": 5, "n_quantiles": 25}, {}),
+        "droq": ("SAC", [256] * 2, _DROPOUT, {"gradient_steps": 20, "policy_delay": 20}),
+        "crossq": ("CrossQ", list(map(int, width)) * 2, {}, {}),
+    }[agent]
+    policy = policy | {"net_arch": {"pi": [256] * 2, "qf": critics}}
+    return getattr(importlib.import_module(module), kind)(
+        "MlpPolicy", "Pendulum-v1", policy_kwargs=policy, buffer_size=CAPACITY, learning_starts=256,
+        seed=seed, **options,
+    )  # fmt: skip
 
 
 if __name__ == "__main__":
     peer, seeds, steps = sys.argv[1], *map(int, sys.argv[2:4])
-    fast = "--fast-sample" in sys.argv
-    print(
-        json.dumps(sb3_speed(steps) if peer == "sb3-tqc" else rejax_speed(peer, seeds, steps, fast))
-    )
+    if peer.startswith("rejax"):
+        print(json.dumps(rejax_speed(peer, seeds, steps, "--fast-sample" in sys.argv)))
+    else:
+        print(json.dumps(one_at_a_time(peer, seeds, steps)))

@@ -40,7 +40,7 @@ class Normed(nn.Module):
     "agent",
     [
         DroQ(updates_per_step=2, **COLD),
-        CrossQ(**COLD),
+        CrossQ(**COLD | {"batch_size": 256}),  # a small batch's statistics are not the running ones
         CrossQ(rule=TQC(members=2, atoms=5, drop=1.0), **COLD),
         SAC(
             rule=Pessimistic(),
