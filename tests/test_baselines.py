@@ -312,3 +312,19 @@ def test_crossqs_target_comes_from_the_critics_themselves():
     state, metrics = trained(agent, CONSTANT, 3, evaluation=NO_EVALUATION)
     assert metrics["critic_loss"] == 0.5**2 / 2 and state.agent.target_critics is None
     assert jax.tree.leaves(state.agent.critics.parameters)[0].tolist() == [[2.75], [2.75]]
+
+
+def test_a_reward_scale_leaves_a_rules_settings_in_the_tasks_units():
+    env = FiniteMDP(next_state=[[0, 0]], reward=[[1, 0]], discount=0.5)
+    agent = DQN(rule=jb.rules.Softmax(inverse_temperature=1.0), reward_scale=0.2, **SMALL_DQN)
+    _, metrics = trained(agent, env, 1_000)
+    assert metrics["bias"] == pytest.approx(-1 / (1 + np.e), abs=0.02)
+    assert metrics["target_bias"] == pytest.approx(-2 / (1 + np.e), abs=0.03)
+
+
+@pytest.mark.parametrize(("period", "updates", "expected"), [(1, 20, 20), (50, 50, 1), (4, 1, 1)])
+def test_sacs_actor_learns_once_a_step_however_updates_are_gathered(period, updates, expected):
+    assert (
+        SAC(update_period=period, updates_per_step=updates).resolve(CONSTANT).actor_period
+        == expected
+    )

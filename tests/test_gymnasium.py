@@ -125,7 +125,7 @@ def test_an_edited_class_is_trained_again_under_the_id_that_its_module_registers
             def reward(self, action):
                 return {}
         gymnasium.registry.pop("Mine-v0", None)
-        gymnasium.register("Mine-v0", Mine, max_episode_steps=3, kwargs={{"ending": 0}})
+        gymnasium.register("Mine-v0", "own:Mine", max_episode_steps=3, kwargs={{"ending": 0}})
         """
     write(
         "e.toml",
@@ -133,7 +133,10 @@ def test_an_edited_class_is_trained_again_under_the_id_that_its_module_registers
     )
     for pay in (1, 2):
         write("own.py", source.format(pay))
-        assert last(jb.run("e.toml", report=False), "return") == 3 * pay
+        assert (
+            last(jb.run("e.toml", set={"keep_parameters": True}, report=False), "return") == 3 * pay
+        )
+    assert jb.evaluate(jb.load_policy("results/e"), episodes=1, pairs=1)["eval_return"] == 6
     del gymnasium.registry["Mine-v0"]
 
 
@@ -222,3 +225,53 @@ def test_mistakes_in_arguments_are_named():
         make(gym_probes.Fragile, lenght=3)
     with pytest.raises(jb.UserError, match="strict: expected bool"):
         make(gym_probes.Fleeting, strict="yes")
+
+
+def test_any_argument_is_a_setting_and_each_simulator_gets_its_own_copy(run):
+    def paying(config=None, weights=np.ones(2), cap=np.inf, **others):  # noqa: B008
+        pay = config.pop("pay") * weights.sum() + others["Bonus"]
+        return gym_probes.Fleeting(min(pay, cap), ending=1)
+
+    env = {"name": paying, "weights": [1, 2], "cap": 20, "Bonus": 1}
+    dataset = run(
+        env | {"sweep": {"config": [{"pay": 2}, {"pay": 7}]}}, Preset(), seeds=2, evaluation=OFF
+    )
+    assert dataset["return"].values[..., -1].tolist() == [[7, 7], [20, 20]]
+    assert jb.plot(dataset, "return")
+
+
+def test_a_ready_made_object_has_its_limit_as_a_setting_and_its_policy_can_be_loaded(run):
+    task = gymnasium.make("Pendulum-v1", max_episode_steps=2)
+    assert make(task).time_limit == 2
+    agent, env = {"replay_capacity": 9}, {"name": task, "time_limit": 5}
+    dataset = run(env, agent, steps=5, evaluation=OFF, keep_parameters=True)
+    assert np.isnan(dataset["return"][0, 0]).values.tolist() == [True] * 4 + [False]
+    assert task.action_space.contains(jb.load_policy("out", env=task)(np.zeros(3)))
+
+
+class Maze(gym_probes.Fleeting):
+    def __init__(self):
+        super().__init__(pay=np.random.rand())
+
+
+class OldStyle(gym_probes.Fleeting):
+    def step(self, action):
+        return super().step(action)[:4]
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        (Maze, "draws the task at random"),
+        (lambda: gymnasium.wrappers.NormalizeReward(gym_probes.Fleeting()), "reward_scale"),
+        (OldStyle, "step must return"),
+    ],
+)
+def test_a_task_that_would_be_misread_is_refused(run, task, message):
+    with pytest.raises(jb.UserError, match=message):
+        run({"name": task}, Preset(), evaluation=OFF)
+
+
+def test_an_object_that_copies_would_not_equal_is_refused():
+    with pytest.raises(jb.UserError, match="would lose any change"):
+        make(gymnasium.make("LunarLander-v3"))

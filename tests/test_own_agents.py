@@ -1,5 +1,6 @@
 """An agent of the user's own, on public names only, and the contract that it must keep."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -100,3 +101,26 @@ def test_a_users_metric_may_be_a_vector(tmp_path):
         2,
         2,
     ]
+
+
+def test_a_table_acts_on_the_values_that_a_hook_leaves():
+    class Contrary(Tabular):
+        def initial_extra(self, env, key):
+            return key, jnp.nan
+
+        def after_step(self, state, env, transition, key):
+            return state._replace(values=state.values.at[0, 0].set(9))
+
+    _, metrics = jb.train(Contrary(epsilon=0.0), PROBE, jax.random.key(0), steps=20, records=2)
+    assert metrics["optimal_action"][1] == 0
+    jb.testing.check_agent(Contrary())
+
+
+def test_training_names_a_hook_that_is_wrong_or_would_not_be_called():
+    class Unheard(Tabular):
+        def after_update(self, state, env, batch, key):
+            return state
+
+    for agent, message in ((Unheard(), "no hook after_update"), (Drifting(), "after_step must")):
+        with pytest.raises(jb.UserError, match=message):
+            trained(agent, PROBE, 1)

@@ -87,9 +87,7 @@ def test_a_policy_is_scored_on_its_own_task_and_on_a_changed_one(on_the_lake):
         jb.evaluate(on_the_lake, "gymnasium/FrozenLake8x8-v1")
 
     act = untrained(Preset(level=10.0, weights=((0.0,) * 4,)), make(probes.Clock, discount=0.9))
-    richer = jb.evaluate(
-        act, make(gym_probes.Clock, discount=0.9, pay=2, ending=0, length=4), episodes=1
-    )
+    richer = jb.evaluate(act, make(gym_probes.Clock, pay=2, ending=0, length=4), episodes=1)
     assert (richer["eval_return"], richer["bias"]) == pytest.approx((8, -10), abs=0.005)
 
 

@@ -69,6 +69,7 @@ class ActorCritic(ReplayAgent):
     _state = ActorCriticState
 
     def check(self) -> None:
+        super().check()
         self.rule.require_one_set("an actor-critic")
         self.rule.require_one_action("an actor-critic")
         is_ready_made = isinstance(self.optimizer, optax.GradientTransformation)
@@ -135,7 +136,7 @@ class ActorCritic(ReplayAgent):
             steps = self.replay(env).draw(update.step, self.batch_size, sample_key)
             batch = self._batch(state._replace(rows=rows), env, steps, before_key)
             state, diagnostics = self._learn_critics(state, env, batch, key, active)
-            state = select(active, self.after_update(state, env, batch, after_key), state)
+            state = self._after_update(state, env, batch, after_key, active)
             return state, (batch.observation, diagnostics)
 
         indices = count * update.number + jnp.arange(count)
@@ -182,14 +183,16 @@ class ActorCritic(ReplayAgent):
             predicted, moved = self._values(critics, *pairs, dropout)
             following = self._fixed_values(state.target_critics, *next_pairs, target_key)
         else:  # as one batch, so that both have the same batch statistics
-            joined = map(jnp.concatenate, zip(pairs, next_pairs, strict=True))
-            both, moved = self._values(critics, *joined, dropout=dropout)  # type: ignore[misc]
+            observations, actions = map(jnp.concatenate, zip(pairs, next_pairs, strict=True))
+            both, moved = self._values(critics, observations, actions, dropout)
             predicted, following = jnp.split(both, 2)
             following = jax.lax.stop_gradient(following)
         entropies = batch.discount * entropy + batch.later_extras.get(_ENTROPY, 0)
         reward = batch.reward + self._temperature(actor) * entropies
         target = functools.partial(losses.action_target, self.rule, key=rule_key)
-        targets = jax.vmap(target)(following, reward, batch.discount)
+        targets = jax.vmap(target)(
+            self._in_task_units(following), reward, self._scaled(batch.discount)
+        )
         each = losses.regression(predicted, targets, self.rule.masses(targets.shape[-1]))
         loss = (batch.weight[:, None] * self._masked(batch, each)).mean()
         return loss, (

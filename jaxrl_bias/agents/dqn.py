@@ -20,7 +20,6 @@ from jaxrl_bias.agents.q_network import CONVOLUTIONS, Head, QNetwork, Trunk, onl
 from jaxrl_bias.agents.replay import Batch
 from jaxrl_bias.agents.replay_agent import ReplayAgent
 from jaxrl_bias.agents.scale import Scale, normalized
-from jaxrl_bias.core.control import select
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.randomness import branch, child, epsilon_greedy, greedy, integer
 from jaxrl_bias.core.settings import AUTO, Fraction, NonNegative, Positive, Scalar
@@ -71,6 +70,7 @@ class DQN(ReplayAgent):
     _state = DQNState
 
     def check(self) -> None:
+        super().check()
         exploration.check(self.exploration, self.rule)
         if self.double is False:
             self.rule.require_one_set("dqn without double")
@@ -205,12 +205,16 @@ class DQN(ReplayAgent):
             active,
         )
         state = self._after_gradients(state._replace(online=online, priorities=priorities), active)
-        state = select(active, self.after_update(state, env, batch, after_key), state)
+        state = self._after_update(state, env, batch, after_key, active)
         of_ensemble = self._ensemble_diagnostics(self._atoms(taken), following)
         return state, {"loss": total} | of_targets | of_ensemble
 
     def _defaults(self, spaces: Spaces) -> dict[str, Any]:
-        is_qr_dqn = spaces.observations == "frames" and self.rule.atoms > 1 and not self.optimizer
+        is_qr_dqn = (
+            spaces.observations == "frames"
+            and self.rule.atoms > 1
+            and self.optimizer in (None, "adam")
+        )
         return dqn_defaults.usual(spaces) | (dqn_defaults.QUANTILES_ON_ATARI if is_qr_dqn else {})
 
     def _networks(self, env: Environment, key: Array) -> dict[str, Any]:
@@ -265,8 +269,9 @@ class DQN(ReplayAgent):
             keys = jax.random.split(target_key, self.snapshots)
             outputs = self._averaged(jax.vmap(at_next)(state.target, keys))
         online = at_next(state.online.parameters, online_key) if self.double else outputs
-        given = self._atoms(online), outputs, jax.vmap(env.legal)(batch.next_observation)
-        target = functools.partial(self._target, key=rule_key)
+        selecting = self._in_task_units(self._atoms(online))
+        given = selecting, outputs, jax.vmap(env.legal)(batch.next_observation)
+        target = functools.partial(self._target, rule_key)
         targets, figures = jax.vmap(target)(*given, batch.reward, batch.discount)
         return targets, jax.vmap(at_best)(*given), jax.tree.map(jnp.mean, figures)
 
@@ -288,10 +293,23 @@ class DQN(ReplayAgent):
             return jax.nn.logsumexp(jax.nn.log_softmax(outputs), 0)
         return outputs.mean(0)
 
-    def _target(self, *transition: Array, key: Array) -> tuple[Array, Diagnostics]:
+    def _target(
+        self,
+        key: Array,
+        selecting: Array,
+        outputs: Array,
+        legal: Array,
+        reward: Array,
+        discount: Array,
+    ) -> tuple[Array, Diagnostics]:
         if self.categorical:
-            return categorical.target(self.rule, self._support(), *transition, key=key)  # type: ignore[misc]
-        return losses.rule_target(self.rule, *transition, key=key), {}  # type: ignore[misc]
+            return categorical.target(
+                self.rule, self._support(), selecting, outputs, legal, reward, discount, key
+            )
+        evaluating, discount = self._in_task_units(outputs), self._scaled(discount)
+        return losses.rule_target(
+            self.rule, selecting, evaluating, legal, reward, discount, key
+        ), {}
 
     def _losses(self, taken: Array, targets: Array) -> tuple[Array, Array]:
         """The loss and the size of the error, each [batch, members]."""

@@ -5,6 +5,8 @@ them too. No gradient reaches them: an update takes them from its forward pass.
 """
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import flax.errors
@@ -16,7 +18,13 @@ from jaxrl_bias.core.errors import UserError, require
 
 _STATISTICS = "batch_stats"
 # The arguments by which modules are told that they are learning, each with its value then.
-_FLAGS = {"train": True, "training": True, "deterministic": False, "use_running_average": False}
+_FLAGS = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+}
 
 
 def build(code: Any, *arguments: Any) -> nn.Module:
@@ -34,7 +42,8 @@ def mode(module: nn.Module, train: bool) -> dict[str, Any]:
 
 def initialise(module: nn.Module, key: Array, *inputs: Array) -> tuple[Any, Any]:
     """The output and the variables."""
-    output, variables = module.init_with_output(key, *inputs, **mode(module, False))
+    with _explained():
+        output, variables = module.init_with_output(key, *inputs, **mode(module, False))
     others = ", ".join(set(variables) - {"params", _STATISTICS})
     require(not others, f"a network may hold only params and {_STATISTICS}, not {others}")
     return output, variables
@@ -53,15 +62,10 @@ def forward(
     """
     train = dropout is not None
     rngs = {name: key for name, key in (("dropout", dropout), ("noise", noise)) if key is not None}
-    try:
+    with _explained():
         output, moved = module.apply(
             variables, *inputs, rngs=rngs, mutable=[_STATISTICS] * train, **mode(module, train)
         )
-    except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:
-        raise UserError(
-            "a network with dropout or batch statistics must take an argument `train`, and use "
-            f"them only if it is true ({str(error).partition(' (http')[0]})"
-        ) from error
     return output, {**variables, **moved}
 
 
@@ -77,6 +81,19 @@ def unless_statistics(variables: Any, dropout: Array) -> Array | None:
 def with_statistics(variables: Any, moved: Any) -> Any:
     """The weights of `variables`, with the batch statistics of `moved`."""
     return jax.tree.map_with_path(lambda p, a, b: b if _is_statistic(p) else a, variables, moved)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError, ValueError) as error:
+        if isinstance(error, ValueError) and "must be passed to the constructor" not in str(error):
+            raise
+        raise UserError(
+            "a network with dropout or batch statistics must take an argument `train`, and use "
+            f"them only if it is true ({str(error).partition(' (http')[0]})"
+        ) from error
 
 
 def _is_statistic(path: Any) -> bool:

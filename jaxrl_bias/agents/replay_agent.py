@@ -8,6 +8,7 @@ import optax
 from jax import Array
 from msgspec import Meta
 
+from jaxrl_bias.agents import hooks
 from jaxrl_bias.agents.base import Diagnostics, Periodic, Transition, UpdateSchedule
 from jaxrl_bias.agents.deep import NetworkAgent
 from jaxrl_bias.agents.replay import Batch, Replay
@@ -40,6 +41,12 @@ class ReplayAgent(NetworkAgent):
 
     _state: ClassVar[Any]
 
+    def check(self) -> None:
+        require(
+            self.bootstrap_probability is None or self.rule.members > 1,
+            "bootstrap_probability needs a rule with several members",
+        )
+
     # For subclasses, beside `initial_extra` and `after_step`.
 
     def replay_fields(
@@ -53,7 +60,7 @@ class ReplayAgent(NetworkAgent):
         return batch
 
     def after_update(self, state: Any, env: Environment, batch: Batch, key: Array) -> Any:
-        """A change of the state, after each update of the networks that give values."""
+        """A change of the state, after each update of the values on this scaled `batch`."""
         return state
 
     # What the loop calls.
@@ -144,7 +151,7 @@ class ReplayAgent(NetworkAgent):
         return batch._replace(
             observation=normalized(state.observations, batch.observation),
             next_observation=normalized(state.observations, batch.next_observation),
-            reward=batch.reward if self.reward_scale is None else self.reward_scale * batch.reward,
+            reward=self._scaled(batch.reward),
         )
 
     def _masked(self, batch: Batch, losses: Array) -> Array:
@@ -160,7 +167,18 @@ class ReplayAgent(NetworkAgent):
         """With the targets moved, unless they have a period of their own."""
         return state if self.target_period else select(active, self._move_targets(state), state)
 
+    def _after_update(
+        self, state: Any, env: Environment, batch: Batch, key: Array, active: Scalar
+    ) -> Any:
+        return hooks.applied(
+            "after_update", state, self.after_update(state, env, batch, key), active
+        )
+
+    def _scaled(self, values: Any) -> Any:
+        return values if self.reward_scale is None else values * self.reward_scale
+
     def _in_task_units(self, values: Any) -> Any:
+        """As metrics read them, and as a rule sees them, so that its settings mean one thing."""
         return values if self.reward_scale is None else values / self.reward_scale
 
     def _with_scale(self, state: Any, parameters: dict[str, Any]) -> dict[str, Any]:

@@ -31,9 +31,8 @@ class SAC(ActorCritic):
     def resolve(self, env: Environment) -> Self:
         agent, task = super().resolve(env), env.name.rpartition("/")[2].partition("-v")[0]
         entropy = self._published().get("target_entropies", {}).get(task, -env.spaces.actions)
-        return agent.with_defaults(
-            target_entropy=float(entropy), actor_period=agent.updates_per_step
-        )
+        once_a_step = max(agent.updates_per_step // agent.update_period, 1)
+        return agent.with_defaults(target_entropy=float(entropy), actor_period=once_a_step)
 
     def _actor_outputs(self, env: Environment) -> int:
         return 2 * env.spaces.actions
@@ -72,7 +71,8 @@ class SAC(ActorCritic):
             actions, entropies = _draw(outputs, 1.0, key)
             z = self._fixed_values(state.critics.parameters, observations, actions, critic_key)
             entropy = entropies.mean()
-            climbing = -jax.vmap(self.rule.act)(z).mean() - temperature * entropy
+            values = self._scaled(jax.vmap(self.rule.act)(self._in_task_units(z)))
+            climbing = -values.mean() - temperature * entropy
             excess = jax.lax.stop_gradient(entropy - self.target_entropy)
             seen = {"actor_loss": climbing, "temperature": temperature, "entropy": entropy}
             return climbing + actor.get("log_temperature", 0) * excess, (moved, seen)

@@ -142,7 +142,8 @@ class Tabular(Agent):
         return exploration.action(scores, env.legal(observation), epsilon, key)
 
     def _acting(self, state: TabularState, observation: Array) -> Array:
-        if self.rule.overrides("observe"):  # the rule may have changed since a cell was written
+        # Since a cell was written, the rule may have adapted, or a hook changed its values.
+        if self.rule.overrides("observe") or self.overrides("after_step"):
             return jax.vmap(self.rule.act)(state.values[observation])
         return state.acting[observation]
 

@@ -136,6 +136,8 @@ def match_metric(name: str, offered: list[str], datasets: list[xr.Dataset]) -> s
     for dataset in datasets:
         is_renamed = LEGACY + name.casefold() in dataset and name.casefold() not in offered
         require(not is_renamed, f"there is no {name}. {legacy_note(dataset)}")
+        is_vector = name in metric_names(dataset) and name not in dataset and name not in offered
+        require(not is_vector, f"{name} has several values a record; pick a metric that has one")
     return match_name(name, offered, "metric")
 
 

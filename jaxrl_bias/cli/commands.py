@@ -189,7 +189,7 @@ def main() -> None:
     try:
         app(prog_name="jaxrl-bias")
     except TaskError as error:
-        _fail(f"{error}\nFinished work is kept.", 1)
+        _fail(f"{error}\nFinished runs are stored in the results folder.", 1)
     except UserError as error:
         _fail(" ".join(str(error).split()), 2)
     except OSError as error:

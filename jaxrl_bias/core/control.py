@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
-from jax.dtypes import canonicalize_dtype
+from jax.dtypes import canonicalize_dtype, prng_key
 
 from jaxrl_bias.core.settings import Scalar
 
@@ -167,7 +167,12 @@ def set_row(rows: T, index: Array, row: Any, active: Scalar = True) -> T:
 
 def strongly_typed(tree: T) -> T:
     """Python scalars and weak types as plain arrays, so that a state never changes its types."""
-    return jax.tree.map(lambda x: jnp.asarray(x, canonicalize_dtype(jnp.result_type(x))), tree)
+
+    def strong(x: Any) -> Array:
+        dtype = jnp.result_type(x)
+        return x if jnp.issubdtype(dtype, prng_key) else jnp.asarray(x, canonicalize_dtype(dtype))
+
+    return jax.tree.map(strong, tree)
 
 
 @contextmanager

@@ -122,7 +122,7 @@ def frozen(value: Any) -> Any:
     """Hashable: with tuples in the place of lists, and frozen dicts in the place of dicts."""
     if type(value) in (list, tuple):
         return tuple(map(frozen, value))
-    if type(value) is dict:
+    if type(value) in (dict, FrozenDict):
         return FrozenDict({key: frozen(item) for key, item in value.items()})
     return value
 

@@ -104,7 +104,7 @@ class Folder:
         """Write a checkpoint of the finished waves, and of this one."""
         progress: dict[str, Any] = {"plan": self._plan(), "layouts": layouts, "files": []}
         progress["memory_scales"] = [group.memory_scale for group in self.sweep.groups]
-        if wave and not wave.done and self.sweep.can_resume:
+        if wave and not wave.done and self.sweep.can_resume(wave.program.groups):
             progress |= {"wave": wave.digest, "time": wave.time, "restarts": wave.restarts}
             progress["files"] = [
                 self._save_states(wave, i, "wave") for i in range(len(wave.groups))

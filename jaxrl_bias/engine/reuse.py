@@ -98,8 +98,8 @@ def explain(sweep: Sweep, datasets: Sequence[xr.Dataset], files: Sequence[StateF
                 reasons.setdefault(reason, []).append(str(sweep.grid.configurations[index]))
     for reason, names in reasons.items():
         log.warning("Training %s from the start: %s", listing(names), reason)
-    if not sweep.can_resume:
-        log.warning("If this is stopped, the runs under way will start again: %s", _UNCHECKED)
+    if unchecked := [str(group.first) for group in sweep.groups if not sweep.can_resume([group])]:
+        log.warning("If this is stopped, %s will start again: %s", listing(unchecked), _UNCHECKED)
 
 
 def _seeds_with_states(files: Sequence[StateFile]) -> dict[str, Seeds]:

@@ -52,13 +52,16 @@ class Sweep:
         ]
         # The fingerprints under which stored work can be trusted.
         self.reusable = {own.fingerprint(c.schedule) for own, c in pairs if own.is_complete}
-        self.can_resume = all(own.is_complete for own in self.identities)
         keeps = [(group.keeps_states, group.keeps_parameters) for group in self.groups]
         self.digest = json_digest(
             [prints, str(grid.seeds), str(self.kept), keeps, repr(grid.exact)]
         )
         self.memory = plan.usable_memory(grid.options.memory_gigabytes)
         self.work_unit = self.groups[0].schedule.work_unit
+
+    def can_resume(self, groups: Sequence[Group]) -> bool:
+        """Whether their code can be shown to be unchanged after a stop."""
+        return all(self.identities[i].is_complete for group in groups for i in group.indices)
 
     def remaining(self, group: Group) -> list[Seeds]:
         """For each of a group's configurations."""

@@ -11,7 +11,7 @@ import numpy as np
 from jaxrl_bias.core.errors import UserError, match_name, require
 from jaxrl_bias.core.settings import STATIC, Fraction, Whole
 from jaxrl_bias.envs.base import Environment, Outcome, Spaces
-from jaxrl_bias.envs.foreign import Adapted, Source
+from jaxrl_bias.envs.foreign import Adapted, Signature, Source
 from jaxrl_bias.envs.hosted import Hosted
 from jaxrl_bias.simulators import pools
 from jaxrl_bias.simulators.envpool_pool import EnvpoolPool, library
@@ -107,7 +107,7 @@ def _source(task: str) -> Source:
         own = {"observation_space": spaces[0], "action_space": spaces[1], "_changed": changed}
         return Adapted(Atari if is_atari else Envpool, own | limit | {"_reads_its_limit": is_timed})
 
-    return Source(f"envpool/{task}", options, adapt)
+    return Source(f"envpool/{task}", Signature(options), adapt)
 
 
 @functools.cache

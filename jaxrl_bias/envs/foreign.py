@@ -1,5 +1,6 @@
 """Third parties' tasks as `Settings` classes, whose arguments are then checked and swept."""
 
+import copy
 import inspect
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxrl_bias.core.errors import TaskError, UserError, located, require, users_traceback
 from jaxrl_bias.core.settings import STATIC, field_hints, field_values, frozen
@@ -14,7 +16,6 @@ from jaxrl_bias.core.validation import convert, is_concrete
 from jaxrl_bias.envs.base import Environment
 
 REQUIRED = inspect.Parameter.empty
-_SIMPLE = (bool, int, float, str)
 # A task's own setting with one of these names gets the prefix "task_".
 _TAKEN = (
     "name",
@@ -36,54 +37,66 @@ class Adapted(NamedTuple):
     traced: Mapping[str, Any] = {}  # the defaults of further settings, which JAX sees
 
 
+class Signature(NamedTuple):
+    """Of what makes a task."""
+
+    defaults: dict[str, Any]  # of its arguments; `REQUIRED` for one that has none
+    is_open: bool = False  # whether it takes any others too, by **kwargs
+    takes_render_mode: bool = False  # which is no setting
+
+
 class Source:
     """Where a task comes from. What it is, and its other defaults, may depend on its arguments."""
 
     def __init__(
         self,
         name: str,
-        defaults: Mapping[str, Any],
+        signature: Signature,
         adapt: Callable[[dict[str, Any]], Adapted],
         origin: Any = None,
         is_users: bool = False,
     ) -> None:
-        """`adapt` gets those arguments that differ from their `defaults`.
+        """`adapt` gets those arguments that differ from their defaults.
 
         The `origin` is the user's class, function or object, unless a file knows it by `name`.
         """
-        self.name, self.adapt, self.origin, self.is_users = name, adapt, origin, is_users
-        self.defaults = {k: v for k, v in defaults.items() if v is REQUIRED or _is_data(v)}
-        self.arguments = {field_name(argument): argument for argument in self.defaults}
+        self.name, self.signature, self.adapt = name, signature, adapt
+        self.origin, self.is_users = origin, is_users
         self._classes: dict[Any, type[Foreign]] = {}
         self.unmade = self._subclass(Foreign, {}, {})  # which stands for it until they are known
 
     def class_for(self, settings: Mapping[str, Any]) -> type["Foreign"]:
-        given = {key.casefold(): value for key, value in settings.items() if value is not None}
-        changed = {}
-        for field, argument in self.arguments.items():
-            default = self.defaults[argument]
-            require(
-                default is not REQUIRED or field.casefold() in given, f"needs a value for {field}"
-            )
-            if field.casefold() in given:
-                with located(field):
-                    value = convert(given[field.casefold()], _hint(default))
-                if frozen(value) != frozen(default):
+        defaults, changed = self.signature.defaults, {}
+        by_field = {field_name(argument).casefold(): argument for argument in defaults}
+        for key, given in settings.items():
+            is_further = self.signature.is_open and field_name(key.casefold()) == key.casefold()
+            argument = by_field.get(key.casefold(), key if is_further else None)
+            if argument is None or given is None:
+                continue
+            default = defaults.get(argument)
+            with located(key):
+                value = convert(given, _hint(default))
+                if frozen(value) != _shown(default):
                     changed[argument] = _like(default, value)
-        key = frozen(changed)
-        if key not in self._classes:
-            self._classes[key] = self._made(changed)
-        return self._classes[key]
+        for argument, default in defaults.items():
+            is_missing = default is REQUIRED and argument not in changed
+            require(not is_missing, f"needs a value for {field_name(argument)}")
+        arguments = frozen({argument: _shown(value) for argument, value in changed.items()})
+        if arguments not in self._classes:
+            self._classes[arguments] = self._made(changed)
+        return self._classes[arguments]
 
     def _made(self, changed: dict[str, Any]) -> type["Foreign"]:
-        with self._reported(), jax.core.eval_context():  # it outlives any trace that asks for it
+        defaults = self.signature.defaults
+        with self.reported("cannot be made"), jax.core.eval_context():  # it outlives any trace
             base, members, traced = self.adapt(changed)
-        traced = {field_name(k): v for k, v in traced.items() if k not in self.defaults}
-        values = self.defaults | changed
-        hints = {field: _hint(self.defaults[own]) for field, own in self.arguments.items()}
-        fields = {field: frozen(values[own]) for field, own in self.arguments.items()}
+        unclear = ", ".join(traced.keys() & changed.keys() - defaults.keys())
+        require(not unclear, f"{unclear} is a parameter, but **kwargs would take it; name those")
+        traced = {field_name(k): v for k, v in traced.items() if k not in defaults}
+        arguments = {field_name(k): _shown(v) for k, v in (defaults | changed).items()}
+        hints = {field_name(k): _hint(defaults.get(k)) for k in defaults | changed}
         hints |= {field: type(value) for field, value in traced.items()}
-        return self._subclass(base, hints, fields | traced | members)
+        return self._subclass(base, hints, arguments | traced | members | {"_arguments": arguments})
 
     def _subclass(self, base: type["Foreign"], hints: dict, members: dict) -> type["Foreign"]:
         body: dict[str, Any] = {
@@ -95,7 +108,8 @@ class Source:
         return types.new_class(self.name, (base,), exec_body=lambda space: space.update(body))
 
     @contextmanager
-    def _reported(self) -> Iterator[None]:
+    def reported(self, failure: str) -> Iterator[None]:
+        """An exception in the user's code comes with its traceback, and a library's as a line."""
         try:
             yield
         except UserError:
@@ -103,18 +117,20 @@ class Source:
         except Exception as error:
             if self.is_users:
                 raise TaskError(users_traceback(error)) from error
-            raise UserError(f"cannot make {self.name}: {type(error).__name__}: {error}") from error
+            raise UserError(f"{self.name} {failure}: {type(error).__name__}: {error}") from error
 
 
 class Foreign(Environment):
     """A third party's task. Its constructor's arguments are settings, and each value compiles."""
 
     source: ClassVar[Source]
+    _arguments: ClassVar[dict[str, Any]] = {}  # the fields that it was made with
 
     @classmethod
     def for_settings(cls, settings: Mapping[str, Any]) -> type[Environment]:
-        own = {field: getattr(cls, field) for field in cls.source.arguments if hasattr(cls, field)}
-        return cls.source.class_for(own | dict(settings))
+        others = field_hints(cls).keys() - cls._arguments.keys()
+        given = {key: value for key, value in settings.items() if key not in others}
+        return cls.source.class_for(cls._arguments | given)
 
     @classmethod
     def made_from(cls) -> Any:
@@ -140,32 +156,45 @@ def field_name(argument: str) -> str:
     return f"task_{argument}" if is_taken else argument
 
 
-def defaults_of(maker: Any) -> dict[str, Any]:
-    """Of a function's or a class's arguments, and of those that **kwargs hands to its bases."""
+def signature_of(maker: Any, **defaults: Any) -> Signature:
+    """Of a function, or of a class and the bases that its **kwargs reach. `defaults` win."""
     functions, skipped = [maker], 0
     if isinstance(maker, type):
         functions, skipped = (
             [vars(b)["__init__"] for b in maker.__mro__[:-1] if "__init__" in vars(b)],
             1,
         )
-    defaults: dict[str, Any] = {}
+    found: dict[str, Any] = {}
+    is_open = False
     for function in functions:
         parameters = list(inspect.signature(function).parameters.values())[skipped:]
         for p in parameters:
             is_named = p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
             if is_named and (function is functions[0] or p.default is not REQUIRED):
-                defaults.setdefault(p.name, p.default)
-        if not any(p.kind == p.VAR_KEYWORD for p in parameters):
+                found.setdefault(p.name, p.default)
+        if not (is_open := any(p.kind == p.VAR_KEYWORD for p in parameters)):
             break
-    return defaults
+    found |= defaults
+    return Signature(
+        {k: v for k, v in found.items() if k != "render_mode"}, is_open, "render_mode" in found
+    )
+
+
+def call(maker: Any, arguments: dict[str, Any], **more: Any) -> Any:
+    """With its own copy of the arguments, since a constructor may change a dict or a list."""
+    return maker(**copy.deepcopy(arguments), **more)
+
+
+def _shown(value: Any) -> Any:
+    """As the value of a field. A default that a file could not hold is None, and shows as auto."""
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    return frozen(value) if _is_data(value) else None
 
 
 def _is_data(value: Any) -> bool:
-    if type(value) in (list, tuple, dict):
-        items = value.values() if isinstance(value, dict) else value
-        return all(item is not None and _is_data(item) for item in items)
-    is_infinite = isinstance(value, float) and not abs(value) < 1e38
-    return value is None or (type(value) in _SIMPLE and not is_infinite)
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
+    return type(value) in (bool, int, str) or (type(value) is float and abs(value) < 1e38)
 
 
 def _hint(default: Any) -> Any:
@@ -175,4 +204,17 @@ def _hint(default: Any) -> Any:
 
 
 def _like(default: Any, value: Any) -> Any:
+    """A file has only lists, where a constructor may expect a tuple or an array."""
+    require(
+        _is_data(value), f"expected numbers, flags, text, or lists or tables of them, got {value!r}"
+    )
+    if isinstance(default, np.ndarray):
+        return np.array(value)
+    value = _thawed(value)
     return tuple(value) if isinstance(default, tuple) and isinstance(value, list) else value
+
+
+def _thawed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _thawed(item) for key, item in value.items()}
+    return list(map(_thawed, value)) if isinstance(value, list | tuple) else value

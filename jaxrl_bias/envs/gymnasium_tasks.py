@@ -1,6 +1,7 @@
 """Gymnasium's environments: as finite MDPs where they have a table, and else as simulators."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable
 from contextlib import closing
@@ -10,23 +11,33 @@ from typing import Any, ClassVar
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+from gymnasium.wrappers import (
+    NormalizeObservation,
+    NormalizeReward,
+)
 from jax import Array
 
 from jaxrl_bias.core.errors import UserError, match_name, require
 from jaxrl_bias.core.settings import MAX_COUNT, field_values
 from jaxrl_bias.envs.base import Environment
 from jaxrl_bias.envs.finite import Finite, few_starts
-from jaxrl_bias.envs.foreign import Adapted, Foreign, Source, defaults_of
+from jaxrl_bias.envs.foreign import Adapted, Foreign, Signature, Source, signature_of
 from jaxrl_bias.envs.hosted import Hosted
 from jaxrl_bias.envs.tables import Tables, make_tables
 from jaxrl_bias.simulators import pools
-from jaxrl_bias.simulators.gymnasium_pool import GymnasiumPool, Recipe, is_slow
+from jaxrl_bias.simulators.gymnasium_pool import GymnasiumPool, Recipe
+from jaxrl_bias.simulators.trials import is_drawn_when_made, is_slow
+from jaxrl_bias.simulators.wrappers import (
+    HARMLESS,
+    rendering,
+    time_limits,
+    without_time_limit,
+    wrappers_of,
+)
 
 Maker = Callable[..., Any]
 
-_HARMLESS_WRAPPERS = (TimeLimit, OrderEnforcing, PassiveEnvChecker)  # which change no transition
-_UNDISCOUNTED = ("CliffWalking", "Blackjack")
+_UNDISCOUNTED = ("gymnasium.envs.toy_text.cliffwalking", "gymnasium.envs.toy_text.blackjack")
 _ENGINES = ("box2d", "mujoco")  # that Gymnasium's own tasks run on
 _WORKER_BYTES = 10**8
 
@@ -40,6 +51,14 @@ class Gymnasium(Hosted):
     _can_render: ClassVar[bool]
     _takes_render_mode: ClassVar[bool]
     may_truncate = True
+
+    def check(self) -> None:
+        super().check()
+        require(
+            not (self.has_users_code and _is_drawn_when_made(type(self)._make)),
+            "its constructor draws the task at random, so evaluation would meet another than "
+            "training did. Draw it from a seed that is an argument, or in reset",
+        )
 
     def host_bytes(self) -> int:
         return _WORKER_BYTES if self._in_workers() else super().host_bytes()
@@ -55,7 +74,7 @@ class Gymnasium(Hosted):
     def _opener(self) -> pools.Opener:
         make = type(self)._make
         if self._renders:
-            make = functools.partial(_rendering, make, self._takes_render_mode)
+            make = functools.partial(rendering, make, self._takes_render_mode)
         spaces = self.observation_space, self.action_space, self._factors()
         recipe = Recipe(make, *spaces, self.time_limit, self.finite_horizon)
         return functools.partial(GymnasiumPool, recipe, self._in_workers())
@@ -82,7 +101,7 @@ class GymnasiumTable(Finite, Foreign):
         return action + int(self.action_space.start)
 
     def for_rendering(self) -> Environment:
-        source = Source(self.name, {}, lambda _: Adapted(Gymnasium, self._simulator))
+        source = Source(self.name, Signature({}), lambda _: Adapted(Gymnasium, self._simulator))
         shared = {name: field_values(self)[name] for name in ("discount", "time_limit")}
         return source.class_for({})(**shared).for_rendering()
 
@@ -106,24 +125,34 @@ def gymnasium_class(task: str) -> type[Environment]:
 
 def copies_of(env: gymnasium.Env) -> Maker:
     """Each run needs a simulator of its own, and the user's object is left as it is."""
+    require(
+        not isinstance(env.unwrapped, gymnasium.utils.EzPickle),
+        f"a copy of {type(env.unwrapped).__name__} would lose any change made to it. Give its id, "
+        "or a function that makes it",
+    )
     return functools.partial(copy.deepcopy, env)
 
 
-def adapt(env: Any, make: Maker, takes_render_mode: bool, limit: int | None = None) -> Adapted:
-    """`env` is one that `make` made. The time `limit` is one that `make` leaves out."""
-    wrappers, inner = [], env
-    while isinstance(inner, gymnasium.Wrapper):
-        wrappers.append(inner)
-        inner = inner.env
-    is_plain = all(type(wrapper) in _HARMLESS_WRAPPERS for wrapper in wrappers)
-    if is_plain and not limit:  # another wrapper might take several steps at once
-        limit = min((w._max_episode_steps for w in wrappers if type(w) is TimeLimit), default=None)
+def adapt(env: Any, make: Maker, takes_render_mode: bool) -> Adapted:
+    """`env` is one that `make` made."""
+    wrappers, inner = wrappers_of(env), env.unwrapped
+    for wrapper in wrappers:
+        require(
+            not (
+                isinstance(wrapper, NormalizeObservation | NormalizeReward)
+                and wrapper.update_running_mean
+            ),
+            f"{type(wrapper).__name__} learns statistics that evaluation would not have. Leave it "
+            "out, and give the agent normalize_observations or reward_scale",
+        )
+    limit = min((wrapper._max_episode_steps for wrapper in time_limits(env)), default=None)
+    is_plain = all(type(wrapper) in HARMLESS for wrapper in wrappers)
     shared = {"observation_space": env.observation_space, "action_space": env.action_space}
-    if type(inner).__name__.startswith(_UNDISCOUNTED):
+    if type(inner).__module__.startswith(_UNDISCOUNTED):
         shared["discount"] = 1.0
     simulator = shared | {
         "time_limit": limit or MAX_COUNT,
-        "_make": make,
+        "_make": functools.partial(without_time_limit, make),
         "_can_render": "rgb_array" in env.metadata.get("render_modes", ()),
         "_takes_render_mode": takes_render_mode,
     }
@@ -133,7 +162,7 @@ def adapt(env: Any, make: Maker, takes_render_mode: bool, limit: int | None = No
     return Adapted(GymnasiumTable, shared | table | {"_simulator": simulator})
 
 
-_is_slow = functools.lru_cache(is_slow)
+_is_slow, _is_drawn_when_made = map(functools.lru_cache, (is_slow, is_drawn_when_made))
 
 
 @functools.cache
@@ -143,25 +172,16 @@ def _own_source(name: str, registration: str, creator: Any) -> Source:
 
 
 def _source(name: str, spec: EnvSpec, creator: Any, is_users: bool) -> Source:
-    defaults = defaults_of(creator) | spec.kwargs
-    takes_render_mode = "render_mode" in defaults
-    defaults.pop("render_mode", None)
-    # The loop applies the time limit, unless a wrapper outside it may count steps otherwise.
-    limit = None if spec.additional_wrappers else spec.max_episode_steps
-    options: Any = {"disable_env_checker": True, "max_episode_steps": -1 if limit else None}
+    signature = signature_of(creator, **spec.kwargs)
 
     def adapt_with(changed: dict[str, Any]) -> Adapted:
-        make = functools.partial(gymnasium.make, spec, **options, **changed)
+        # With the creator itself, since a user's module can be imported only while a file is read.
+        own = dataclasses.replace(spec, entry_point=creator, kwargs=spec.kwargs | changed)
+        make = functools.partial(gymnasium.make, own, disable_env_checker=True)
         with closing(make()) as env:
-            return adapt(env, make, takes_render_mode, limit)
+            return adapt(env, make, signature.takes_render_mode)
 
-    return Source(name, defaults, adapt_with, is_users=is_users)
-
-
-def _rendering(make: Maker, takes_render_mode: bool) -> gymnasium.Env:
-    env = make(render_mode="rgb_array") if takes_render_mode else make()
-    env.unwrapped.render_mode = "rgb_array"
-    return env
+    return Source(name, signature, adapt_with, is_users=is_users)
 
 
 def _follows_a_table(env: Any) -> bool:

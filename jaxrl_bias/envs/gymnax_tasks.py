@@ -18,7 +18,7 @@ from jaxrl_bias.core.errors import UserError, match_name, require
 from jaxrl_bias.core.randomness import branch, uniform
 from jaxrl_bias.core.settings import MAX_COUNT, Fraction, Scalar
 from jaxrl_bias.envs.base import Environment, Outcome, Spaces, from_unit_range
-from jaxrl_bias.envs.foreign import Adapted, Foreign, Source, defaults_of, field_name
+from jaxrl_bias.envs.foreign import Adapted, Foreign, Source, field_name, signature_of
 from jaxrl_bias.envs.observations import any_numbers, observed, spaces_of
 from jaxrl_bias.envs.pictures import figure_picture, grid_picture
 from jaxrl_bias.simulators import spaces as gym
@@ -276,7 +276,9 @@ def _source(task: str) -> Source:
 
     creator = gymnax.registration._registry[task]
     is_users = not creator.__module__.startswith("gymnax.")
-    return Source(f"gymnax/{task}", defaults_of(creator) | published, adapt_with, is_users=is_users)
+    return Source(
+        f"gymnax/{task}", signature_of(creator, **published), adapt_with, is_users=is_users
+    )
 
 
 def _has_own(task: Any, method: str) -> bool:

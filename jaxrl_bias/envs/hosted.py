@@ -19,7 +19,7 @@ from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 
 from jaxrl_bias.core.control import batch_max, when
-from jaxrl_bias.core.errors import TaskError, UserError, users_traceback
+from jaxrl_bias.core.errors import TaskError, users_traceback
 from jaxrl_bias.core.settings import MAX_COUNT, Scalar, field_values
 from jaxrl_bias.envs.base import Environment, Outcome, Spaces, from_unit_range
 from jaxrl_bias.envs.foreign import Foreign
@@ -89,12 +89,8 @@ class Hosted(Foreign):
         return type(self.name, (type(self),), {"_renders": True})(**field_values(self))
 
     def frame(self, state: Array, observation: Array) -> np.ndarray:
-        try:
+        with self.source.reported("cannot be rendered here"):
             return pools.POOLS[int(state[0])].render()
-        except Exception as error:
-            if self.has_users_code:
-                raise TaskError(users_traceback(error)) from error
-            raise UserError(f"the task cannot be rendered here: {error}") from error
 
     def _opener(self) -> pools.Opener:
         raise NotImplementedError

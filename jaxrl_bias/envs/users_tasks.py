@@ -9,27 +9,25 @@ import gymnasium
 from jaxrl_bias.core.errors import UserError
 from jaxrl_bias.envs import gymnasium_tasks
 from jaxrl_bias.envs.base import Environment
-from jaxrl_bias.envs.foreign import Adapted, Source, defaults_of
+from jaxrl_bias.envs.foreign import Adapted, Signature, Source, call, signature_of
 
 
 def users_class(origin: Any) -> type[Environment]:
     """Never cached, since the same object may have changed since it was last given."""
-    defaults = defaults_of(origin) if callable(origin) else {}
-    takes_render_mode = "render_mode" in defaults
-    defaults.pop("render_mode", None)
+    signature = signature_of(origin) if callable(origin) else Signature({})
 
     def adapt(changed: dict[str, Any]) -> Adapted:
         if isinstance(origin, gymnasium.Env):
             return gymnasium_tasks.adapt(origin, gymnasium_tasks.copies_of(origin), False)
-        made = origin(**changed) if callable(origin) else origin
+        make = functools.partial(call, origin, changed)
+        made = make() if callable(origin) else origin
         if isinstance(made, gymnasium.Env):
             with closing(made):
-                make = functools.partial(origin, **changed)
-                return gymnasium_tasks.adapt(made, make, takes_render_mode)
+                return gymnasium_tasks.adapt(made, make, signature.takes_render_mode)
         return _adapt_gymnax(*made if isinstance(made, tuple) and len(made) == 2 else [made])
 
     name = getattr(origin if callable(origin) else type(origin), "__name__", "task")
-    return Source(name, defaults, adapt, origin, is_users=True).unmade
+    return Source(name, signature, adapt, origin, is_users=True).unmade
 
 
 def _adapt_gymnax(task: Any, params: Any = None) -> Adapted:

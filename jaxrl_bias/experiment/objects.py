@@ -155,7 +155,8 @@ def read_code(value: Any) -> Any:
     if user_code.is_description(value):
         raise UserError(
             f"{value} was a Python object that no file can make again. Run the experiment from "
-            "Python, or give the object a name in a module and write that here as module:name"
+            "Python, or give the object a name in a module and write that here as module:name. "
+            "jb.load_policy takes a task's object as env"
         )
     return user_code.resolve(value) if user_code.is_reference(value) else value
 

@@ -62,6 +62,8 @@ def reference_to(code: Any) -> str:
     if hasattr(code, "__qualname__") and not inspect.ismethod(code):
         return f"{code.__module__}:{code.__qualname__}"
     name = f"{type(code).__module__}:{type(code).__qualname__}"
+    if spec := getattr(code, "spec", None):  # of what `gymnasium.make` made
+        return f"{name}({code}, {getattr(spec, 'kwargs', '')})"
     if _is_default(code):
         return name
     fields = getattr(code, "__dict__", {}).items()

@@ -56,7 +56,7 @@ def swept_values(dataset: xr.Dataset, setting: str) -> list[str]:
 def value_text(value: Any) -> str:
     if isinstance(value, str):
         return value
-    if isinstance(value, bool | list | tuple):
+    if isinstance(value, bool | list | tuple | dict):
         return json.dumps(value)
     return "" if pd.isna(value) else f"{value:.12g}"
 

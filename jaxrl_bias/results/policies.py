@@ -18,7 +18,7 @@ from jaxrl_bias.core.validation import validated
 from jaxrl_bias.experiment.document import Experiment
 from jaxrl_bias.experiment.expansion import Configuration, expand
 from jaxrl_bias.experiment.identity import identities, training_of
-from jaxrl_bias.experiment.objects import is_code, values_in
+from jaxrl_bias.experiment.objects import is_code, storable, values_in
 from jaxrl_bias.experiment.seeds import Seeds
 from jaxrl_bias.results import store
 from jaxrl_bias.results.dataset import swept_names
@@ -47,9 +47,12 @@ def find(folder: Path, fingerprint: str, seed: int) -> Path | None:
 def load_policy(folder: str | os.PathLike[str], seed: int = 0, **which: Any) -> Policy:
     """The greedy policy of a run trained with `keep_parameters = true`.
 
-    `which` picks the configuration by `agent`, `env` and swept settings, as far as is needed.
+    `which` picks the configuration by `agent`, `env` and swept settings, as far as is needed. If
+    the task was a Python object that no file can name, give that object as `env`.
     """
     folder, dataset = store.results_file(folder).parent, store.load(folder)
+    task_object = None if isinstance(which.get("env", ""), str) else which["env"]
+    which |= {} if task_object is None else {"env": storable(task_object)}
     index, *others = matching(dataset, which, exact=True)
     names = ", ".join(["agent", "env", *swept_names(dataset)])
     require(not others, f"{1 + len(others)} configurations match {which}; pick one by {names}")
@@ -58,8 +61,12 @@ def load_policy(folder: str | os.PathLike[str], seed: int = 0, **which: Any) -> 
     if path is None:
         raise UserError(f"{folder} has no parameters for seed {seed}; set keep_parameters = true")
     experiment = Experiment.stored(dataset.attrs["experiment"], folder / EXPERIMENT)
+    place = index
+    if task_object is not None:  # the other tasks drop out of the grid
+        experiment = experiment.override({"env.name": task_object})
+        place = int((dataset["env"].values[:index] == dataset["env"].values[index]).sum())
     with experiment.reading_code():
-        configuration = expand(experiment).configurations[index]
+        configuration = expand(experiment).configurations[place]
         _warn_if_edited(configuration, fingerprint)
         task: Any = configuration.runnable
         task = task.replace(agent=_as_trained(task.agent, dataset["settings"].values[index]))

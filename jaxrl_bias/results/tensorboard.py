@@ -39,7 +39,7 @@ class TensorBoard:
     def add(self, record: Any) -> None:
         """A callback, for the engine's `Record`."""
         if not self._has_begun:
-            self._remove_earlier()
+            self._remove("final")  # of earlier results, which would hide the live curves
             self._has_begun = True
         path = self.directory.path / _run(record.agent, record.env, record.settings) / self._live
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +58,7 @@ class TensorBoard:
             for i in np.flatnonzero(recorded):
                 self._write(file, times[i], {name: x[config, i] for name, x in means.items()})
             contents[f"{_run(agent, env, settings)}/{_FILE.format('final')}"] = file.getvalue()
-        self._remove_earlier()
+        self._remove("*")
         self.directory.write(contents)
 
     def _write(self, file: Any, step: int, means: Mapping[str, float]) -> None:
@@ -66,9 +66,9 @@ class TensorBoard:
         event = self._event(wall_time=time.time(), step=step, summary={"value": values})
         self._writer(file).write(event.SerializeToString())
 
-    def _remove_earlier(self) -> None:
+    def _remove(self, pattern: str) -> None:
         root = self.directory.path
-        files = root.glob(f"{TENSORBOARD}/*/{_FILE.format('*')}")
+        files = root.glob(f"{TENSORBOARD}/*/{_FILE.format(pattern)}")
         self.directory.remove([file.relative_to(root).as_posix() for file in files])
 
 

@@ -74,6 +74,7 @@ class WeightedDouble(Rule):
     members: Size = 2
     c: Positive = 1.0  # the gap between best and worst action at which both members weigh the same
     defining = ("members", "atoms")
+    agent_defaults = EBQL.agent_defaults
     needs_actions = True
 
     def target(

@@ -1,4 +1,4 @@
-"""A pool of Gymnasium's simulators: in this process, or each in a worker of its own."""
+"""A pool of Gymnasium's simulators: in this process, or shared out among workers."""
 
 import functools
 import math
@@ -6,23 +6,22 @@ import multiprocessing
 import signal
 import sys
 import threading
-import time
 import types
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from jaxrl_bias.core.cores import usable_cores
 from jaxrl_bias.core.errors import TaskError, users_traceback
+from jaxrl_bias.core.integers import ceil_div
 from jaxrl_bias.simulators.pools import Step
 from jaxrl_bias.simulators.spaces import as_action, encode
 
-_WAIT, _STEP, _RESTART = range(3)
-_SLOW_SECONDS = 5e-4  # of a step: several times what a message to a worker and back takes
-_TIMED_STEPS = 5
+_WAIT, _START, _STEP, _RESTART = range(4)
 _starting = threading.Lock()
 
 
@@ -39,23 +38,31 @@ class Recipe(NamedTuple):
 
 class GymnasiumPool:
     def __init__(self, recipe: Recipe, in_workers: bool, size: int) -> None:
-        makers: Any = [functools.partial(_Simulator, recipe)] * size
-        self.envs: Any = _workers(makers) if in_workers else SyncVectorEnv(makers)
-        self.commands, self.in_workers = (
-            np.zeros((size, 1 + math.prod(recipe.actions.shape))),
-            in_workers,
-        )
+        members = min(size, usable_cores()) if in_workers else 1
+        makers: Any = [functools.partial(_Member, recipe, ceil_div(size, members))] * members
+        envs: Any = _workers(makers) if in_workers else SyncVectorEnv(makers, copy=False)
+        self.envs: Any = envs
+        self.in_workers, self.commands = in_workers, np.zeros(envs.action_space.shape)
+        self.rows = self.commands.reshape(-1, self.commands.shape[2])[:size]  # a view of them
 
     def start(self, seeds: np.ndarray) -> np.ndarray:
-        return _step_of(*self.envs.reset(seed=seeds.tolist())).observation
+        self.rows[:, 1] = seeds
+        self._begin(_START)
+        return self.receive().observation
 
     def send(self, actions: np.ndarray, awake: np.ndarray) -> None:
-        self.commands[:, 1:] = actions.reshape(len(actions), -1)
+        self.rows[:, 1:] = actions.reshape(len(actions), -1)
         self._begin(np.where(awake, _STEP, _WAIT))
 
     def receive(self) -> Step:
-        rows, *_, info = self.envs.step_wait() if self.in_workers else self.envs.step(self.commands)
-        return _step_of(rows, info)
+        replies, *_, info = (
+            self.envs.step_wait() if self.in_workers else self.envs.step(self.commands)
+        )
+        if "failure" in info:
+            raise TaskError(info["failure"][info["_failure"]][0])
+        rows = replies.reshape(-1, replies.shape[2])[: len(self.rows)]
+        terminated, truncated = rows[:, -2] > 0, rows[:, -1] > 0
+        return Step(rows[:, :-3], rows[:, -3], terminated, truncated, np.zeros_like(terminated))
 
     def restart(self, over: np.ndarray) -> np.ndarray:
         self._begin(np.where(over, _RESTART, _WAIT))
@@ -68,97 +75,92 @@ class GymnasiumPool:
         with suppress(EOFError, OSError):  # a worker has died, which was reported when it did
             self.envs.close()
 
-    def _begin(self, commands: np.ndarray) -> None:
-        self.commands[:, 0] = commands
+    def _begin(self, commands: np.ndarray | int) -> None:
+        self.rows[:, 0] = commands
         if self.in_workers:
             self.envs.step_async(self.commands)
 
 
-def is_slow(make: Callable[[], gymnasium.Env]) -> bool:
-    """Whether workers would repay their messages. An error is left for training to report."""
-    seconds = []
-    with suppress(Exception), closing(make()) as env:
-        env.reset(seed=0)
-        for _ in range(_TIMED_STEPS):
-            action, began = env.action_space.sample(), time.perf_counter()
-            _, _, terminated, truncated, _ = env.step(action)
-            seconds.append(time.perf_counter() - began)
-            if terminated or truncated:
-                env.reset()
-    return min(seconds, default=0) > _SLOW_SECONDS
+class _Member(gymnasium.Env):
+    """Some simulators, as one member of a vector environment.
 
-
-class _Simulator(gymnasium.Env):
-    """The user's environment, as a vector environment sees it.
-
-    A vector environment steps all of its members and resets any that ends, where we must hold some
-    back and play others on. So the action is a command, and the observation is the whole reply.
+    That steps all of its members and resets any that ends, where we must hold some simulators back
+    and play others on. So the action is a command for each, and the observation is their replies.
     """
 
-    def __init__(self, recipe: Recipe) -> None:
-        size = 1 if recipe.factors else gymnasium.spaces.flatdim(recipe.observations)
-        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (size + 3,))
-        self.action_space = gymnasium.spaces.Box(
-            -np.inf, np.inf, (1 + math.prod(recipe.actions.shape),), np.float64
-        )
-        self.recipe, self.metadata, self.reply = recipe, {}, np.zeros(size + 3, np.float32)
-        self.env: Any = None
+    def __init__(self, recipe: Recipe, count: int) -> None:
+        seen = 1 if recipe.factors else gymnasium.spaces.flatdim(recipe.observations)
+        commands = count, 1 + math.prod(recipe.actions.shape)
+        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (count, seen + 3))
+        self.action_space = gymnasium.spaces.Box(-np.inf, np.inf, commands, np.float64)
+        self.replies, self.metadata = np.zeros((count, seen + 3), np.float32), {}
+        self.simulators = [_Simulator(recipe, reply) for reply in self.replies]
         if multiprocessing.current_process().name.startswith("Worker<"):
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the sweep, which must save
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
-        """With a new environment, so that nothing is left of what the last one remembered."""
+    def step(self, commands: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
         try:
-            self.close()
-            self.env = self.recipe.make()
-            self._restart(seed)
+            for simulator, command in zip(self.simulators, commands, strict=True):
+                simulator.obey(int(command[0]), command[1:])
         except Exception as error:
-            return self.reply, {"failure": users_traceback(error)}
-        return self.reply, {}
-
-    def step(self, command: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
-        info = {}
-        try:
-            if command[0] == _RESTART:
-                self._restart(None)
-            elif command[0] == _STEP:
-                self._step(command[1:].reshape(self.recipe.actions.shape))
-        except Exception as error:
-            if command[0] == _STEP and self.is_cut:
-                # Only an evaluation plays on past a truncation. Its return is then unknown.
-                self.reply[-3:] = np.nan, True, False
-            else:
-                info["failure"] = users_traceback(error)
-        return self.reply, 0.0, False, False, info
+            return self.replies, 0.0, False, False, {"failure": users_traceback(error)}
+        return self.replies, 0.0, False, False, {}
 
     def render(self) -> Any:
-        return self.env.render()
+        return self.simulators[0].env.render()
+
+    def close(self) -> None:
+        for simulator in self.simulators:
+            simulator.close()
+
+
+class _Simulator:
+    """The user's environment. It writes its observation, reward and two flags into `reply`."""
+
+    def __init__(self, recipe: Recipe, reply: np.ndarray) -> None:
+        self.recipe, self.reply = recipe, reply
+        self.env: Any = None
+
+    def obey(self, command: int, numbers: np.ndarray) -> None:
+        if command == _START:  # with a new one, so that nothing is left of what the last remembered
+            self.close()
+            self.env = self.recipe.make()
+            self._begin(self.env.reset(seed=int(numbers[0])))
+        elif command == _RESTART:
+            self._begin(self.env.reset())
+        elif command == _STEP and self.is_cut:
+            # Only an evaluation plays on past a truncation. If that fails, its return is unknown.
+            self.reply[-3:] = np.nan, True, False
+            with suppress(Exception):
+                self._step(numbers)
+        elif command == _STEP:
+            self._step(numbers)
 
     def close(self) -> None:
         if self.env is not None:
             self.env.close()
 
-    def _restart(self, seed: int | None) -> None:
+    def _begin(self, results: Any) -> None:
+        if not (
+            isinstance(results, tuple)
+            and len(results) == 2
+            and isinstance(results[1], Mapping | None)
+        ):
+            raise TypeError("reset must return the observation and a dict of info")
         self.age, self.is_cut = 0, False
-        observation, _ = self.env.reset() if seed is None else self.env.reset(seed=seed)
-        self.reply[:-3] = encode(self.recipe.observations, observation, self.recipe.factors)
+        self.reply[:-3] = encode(self.recipe.observations, results[0], self.recipe.factors)
 
     def _step(self, numbers: np.ndarray) -> None:
         recipe = self.recipe
-        observation, *outcome, _ = self.env.step(as_action(recipe.actions, numbers))
-        reward, terminated, truncated = (np.asarray(x).item() for x in outcome)
-        self.reply[:-3] = encode(recipe.observations, observation, recipe.factors)
+        results = self.env.step(as_action(recipe.actions, numbers.reshape(recipe.actions.shape)))
+        if len(results) != 5:
+            raise TypeError("step must return observation, reward, terminated, truncated and info")
+        reward, terminated, truncated = (np.asarray(x).item() for x in results[1:4])
+        self.reply[:-3] = encode(recipe.observations, results[0], recipe.factors)
         self.age += 1
         self.is_cut |= bool(truncated) or self.age >= recipe.time_limit
         is_end = bool(terminated) or (self.is_cut and recipe.finite_horizon)
         self.reply[-3:] = float(reward), is_end, bool(truncated)
-
-
-def _step_of(rows: np.ndarray, info: dict[str, Any]) -> Step:
-    if "failure" in info:
-        raise TaskError(info["failure"][info["_failure"]][0])
-    terminated, truncated = rows[:, -2] > 0, rows[:, -1] > 0
-    return Step(rows[:, :-3], rows[:, -3], terminated, truncated, np.zeros_like(terminated))
 
 
 def _workers(makers: list[Callable[[], gymnasium.Env]]) -> AsyncVectorEnv:

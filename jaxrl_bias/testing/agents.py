@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_bias import envs
+from jaxrl_bias.agents import hooks
 from jaxrl_bias.agents.base import Agent, Transition, Update
 from jaxrl_bias.core.control import reproducible, strongly_typed
 from jaxrl_bias.core.errors import UserError, require
@@ -17,7 +18,7 @@ from jaxrl_bias.rules.shapes import check_shapes
 from jaxrl_bias.training.task import Task
 
 _LEARNING_STEPS = 40
-_LONGEST_WARMUP = 50
+_LONGEST_WAIT = 50  # steps
 
 
 @reproducible()
@@ -32,7 +33,8 @@ def check_agent(agent: Agent, env: Any = None) -> None:
     steps = schedule.first + max(_LEARNING_STEPS, schedule.period)
     start = jax.jit(lambda key: task.trimmed(task.start(key), steps + 1))
     first = start(key)
-    _expect_same_types(task, first, jax.eval_shape(lambda: _one_step(task, first, True)))
+    problem = hooks.difference(first.agent, jax.eval_shape(lambda: _one_step(task, first, True)))
+    _expect(not problem, task, problem)
 
     last = _advance(task, first, steps)
     before, after = (task.agent.parameters(run.agent) for run in (first, last))
@@ -47,19 +49,26 @@ def check_agent(agent: Agent, env: Any = None) -> None:
 
 def _task(agent: Agent, env: Any) -> Task:
     check_shapes(agent.rule)
+    hooks.require_called(agent)
     usual = ["chain", "gymnax/CartPole-v1", "gymnax/Pendulum-v1"]
     refusals = []
     for name in usual if env is None else [env]:
         prepared = validated(envs.make(name)).prepare()
         require(prepared.is_pure, "env: expected a finite MDP or a gymnax task")
         try:
-            resolved: Any = agent.resolve(prepared)
-            if getattr(resolved, "warmup_steps", 0) > _LONGEST_WARMUP:
-                resolved = resolved.replace(warmup_steps=_LONGEST_WARMUP)
-            return strongly_typed(Task(agent=resolved, env=prepared))
+            return strongly_typed(Task(agent=_hurried(agent.resolve(prepared)), env=prepared))
         except UserError as error:
             refusals.append(str(error))
     raise UserError(f"the agent refuses each task; give one as env ({'; '.join(refusals)})")
+
+
+def _hurried(agent: Agent) -> Agent:
+    """So that a few steps hold updates, a copy of the target and a reset."""
+    waits = {
+        name: getattr(agent, name, None)
+        for name in ("warmup_steps", "target_period", "reset_period")
+    }
+    return agent.replace(**{name: min(wait, _LONGEST_WAIT) for name, wait in waits.items() if wait})
 
 
 @jax.jit
@@ -78,22 +87,6 @@ def _one_step(task: Task, run: Any, active: Any) -> Any:
     state = agent.observe(state, env, transition, decision.memo, step, key)
     hooked = agent.after_step(state, env, transition, key)
     return hooked if active is True else state  # the loop masks that hook itself
-
-
-def _expect_same_types(task: Task, run: Any, following: Any) -> None:
-    before, after = (dict(jax.tree.leaves_with_path(state)) for state in (run.agent, following))
-    for path in before | after:
-        types = [_type_of(side.get(path)) for side in (before, after)]
-        name = f"state{jax.tree_util.keystr(path)}"
-        _expect(
-            types[0] == types[1],
-            task,
-            f"keep the shape and type of {name}, not {types[0]} and then {types[1]}",
-        )
-
-
-def _type_of(leaf: Any) -> str:
-    return "nothing" if leaf is None else f"{leaf.dtype}{list(leaf.shape)}"
 
 
 def _expect_usable(task: Task, state: Any) -> None:
@@ -124,7 +117,9 @@ def _same(a: Any, b: Any) -> bool:
     def numbers(x: Any) -> Any:
         return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
 
-    return jax.tree.all(jax.tree.map(lambda x, y: np.array_equal(numbers(x), numbers(y)), a, b))
+    return jax.tree.all(
+        jax.tree.map(lambda x, y: np.array_equal(numbers(x), numbers(y), equal_nan=True), a, b)
+    )
 
 
 def _expect(holds: object, task: Task, duty: str) -> None:

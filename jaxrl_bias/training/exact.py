@@ -30,6 +30,8 @@ def exact_metrics(rule: Rule, table: Array, env: Solved, key: Array) -> dict[str
     target_error = (
         _next_values(rule, table[states], legal[states], states, key) - truth.v[states, None]
     )
+    if rule.needs_double:  # with one table for both sets of values, it would be a plainer rule
+        target_error = jnp.full_like(target_error, jnp.nan)
     scored = env.scored_pairs()
     at_starts = by_state | {f"absolute_{n}": jnp.abs(by_state[n]) for n in ("bias", "value_error")}
     metrics = _means(at_starts, start)

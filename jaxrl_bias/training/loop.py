@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_bias.agents import hooks
 from jaxrl_bias.agents.base import Agent, Periodic, Transition, Update
 from jaxrl_bias.core.control import (
     CHUNK,
@@ -256,7 +257,9 @@ def _step(
     )
     state = agent.observe(run.agent, env, transition, decision.memo, step, observe_key)
     return run._replace(
-        agent=select(active, agent.after_step(state, env, transition, hook_key), state),
+        agent=hooks.applied(
+            "after_step", state, agent.after_step(state, env, transition, hook_key), active
+        ),
         episode=select(active, following, episode),
         steps=run.steps + jnp.int32(active),
         episodes=run.episodes + over,

@@ -130,7 +130,10 @@ def evaluate(act: Policy, env: Any = None, *, seed: int = 0, **evaluation: Any) 
 
 def task_for(act: Policy, env: Any) -> Environment:
     """The policy's own task, or another that it can act in."""
-    task = act.env if env is None else validated(envs.make(env))
+    task = act.env if env is None else envs.make(env)
+    if task is not act.env and task.discount == type(task).discount:
+        task = task.replace(discount=act.env.discount)  # which its values were learnt with
+    task = validated(task)
     require(
         task.spaces == act.env.spaces,
         f"the policy is for {act.env.spaces.text()}, but this task has {task.spaces.text()}",

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl_bias.agents import hooks
 from jaxrl_bias.agents.base import Agent, Transition
 from jaxrl_bias.core.control import only_if
 from jaxrl_bias.core.errors import require
@@ -195,6 +196,7 @@ def make_task(
         f"episodes are for the tabular agents; give {type(agent).__name__} a number of steps",
     )
     check_shapes(agent.rule)
+    hooks.require_called(agent)
     kind: type[Task] = FiniteTask if isinstance(env, Solved) else Task
     return kind(
         agent=agent.resolve(env),
