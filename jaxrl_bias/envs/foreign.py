@@ -18,15 +18,9 @@ from jaxrl_bias.envs.base import Environment
 REQUIRED = inspect.Parameter.empty
 # A task's own setting with one of these names gets the prefix "task_".
 _TAKEN = (
-    "name",
-    "sweep",
-    "finite_horizon",
-    "workers",
-    "source",
-    "made",
-    "observation_space",
+    "name", "sweep", "finite_horizon", "workers", "source", "made", "observation_space",
     "action_space",
-)
+)  # fmt: skip
 
 
 class Adapted(NamedTuple):
@@ -158,16 +152,17 @@ def field_name(argument: str) -> str:
 
 def signature_of(maker: Any, **defaults: Any) -> Signature:
     """Of a function, or of a class and the bases that its **kwargs reach. `defaults` win."""
-    functions, skipped = [maker], 0
-    if isinstance(maker, type):
-        functions, skipped = (
-            [vars(b)["__init__"] for b in maker.__mro__[:-1] if "__init__" in vars(b)],
-            1,
-        )
+    is_class, functions = isinstance(maker, type), [maker]
+    if is_class:
+        functions = [
+            vars(base)["__init__"] for base in maker.__mro__[:-1] if "__init__" in vars(base)
+        ]
     found: dict[str, Any] = {}
     is_open = False
     for function in functions:
-        parameters = list(inspect.signature(function).parameters.values())[skipped:]
+        parameters = list(inspect.signature(function).parameters.values())[
+            is_class:
+        ]  # without self
         for p in parameters:
             is_named = p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
             if is_named and (function is functions[0] or p.default is not REQUIRED):
@@ -209,7 +204,7 @@ def _like(default: Any, value: Any) -> Any:
         _is_data(value), f"expected numbers, flags, text, or lists or tables of them, got {value!r}"
     )
     if isinstance(default, np.ndarray):
-        return np.array(value)
+        return np.array(value, default.dtype if default.dtype.kind == "f" else None)
     value = _thawed(value)
     return tuple(value) if isinstance(default, tuple) and isinstance(value, list) else value
 

@@ -11,10 +11,7 @@ from typing import Any, ClassVar
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from gymnasium.wrappers import (
-    NormalizeObservation,
-    NormalizeReward,
-)
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 from jax import Array
 
 from jaxrl_bias.core.errors import UserError, match_name, require
@@ -45,7 +42,7 @@ _WORKER_BYTES = 10**8
 class Gymnasium(Hosted):
     """A Gymnasium environment. Its constructor's arguments are settings."""
 
-    workers: bool | None = None  # a process for each simulator; by default, if its steps are slow
+    workers: bool | None = None  # whether to step in other processes; by default, if it is slow
 
     _make: ClassVar[Maker]
     _can_render: ClassVar[bool]
@@ -137,11 +134,9 @@ def adapt(env: Any, make: Maker, takes_render_mode: bool) -> Adapted:
     """`env` is one that `make` made."""
     wrappers, inner = wrappers_of(env), env.unwrapped
     for wrapper in wrappers:
+        is_normalizing = isinstance(wrapper, NormalizeObservation | NormalizeReward)
         require(
-            not (
-                isinstance(wrapper, NormalizeObservation | NormalizeReward)
-                and wrapper.update_running_mean
-            ),
+            not (is_normalizing and wrapper.update_running_mean),
             f"{type(wrapper).__name__} learns statistics that evaluation would not have. Leave it "
             "out, and give the agent normalize_observations or reward_scale",
         )
