@@ -8,7 +8,7 @@ import probes
 import pytest
 
 import jaxrl_bias as jb
-from jaxrl_bias.agents import DQN, SAC, TD3, Rainbow, Sarsa, Tabular, TrulyPPO
+from jaxrl_bias.agents import DQN, SAC, TD3, CrossQ, Rainbow, Sarsa, Tabular, TrulyPPO
 from jaxrl_bias.core import control, randomness
 from jaxrl_bias.envs import GridWorld, MetaChain, make
 from jaxrl_bias.experiment.user_code import traced_anew
@@ -20,6 +20,7 @@ KEY = jax.random.key(3)
 REPLAY = {"batch_size": 4, "warmup_steps": 13, "replay_capacity": 70}
 Q, ACTOR = REPLAY | {"widths": (8,)}, REPLAY | {"actor_widths": (4,), "critic_widths": (4,)}
 PPO = {"minibatches": 1, "epochs": 1, "actor_widths": (4,), "critic_widths": (4,)}
+ENSEMBLE = Q | {"rule": EBQL(), "exploration": "member", "bootstrap_probability": 0.5}
 ADAPTIVE = AdaptiveTQC(members=2, atoms=6, observe_after=0, observe_every=7, observe_window=14)
 GRID, AIM = GridWorld(time_limit=9), make(probes.PaysTheAction, discount=0.5)
 OFF = {"evaluation": {"episodes": 0}}
@@ -60,6 +61,8 @@ def test_an_accelerator_fills_each_chunk_with_inactive_turns(in_chunks):
         (Rainbow(update_period=3, target_period=10, categories=5, **Q), GRID, {}),
         (SAC(updates_per_step=4, actor_period=6, **ACTOR), AIM, OFF),
         (TD3(**ACTOR), AIM, OFF),
+        (CrossQ(n_step=2, normalize_observations=True, reset_period=60, **ACTOR), AIM, OFF),
+        (DQN(snapshots=2, target_period=7, reset_period=45, **ENSEMBLE), GRID, {}),
         (TrulyPPO(rollout_steps=64, **PPO), AIM, OFF),
     ],
     ids=lambda value: type(value).__name__,

@@ -19,6 +19,7 @@ CASES = {
     "sac": ("steps", 128, PENDULUM, {"SAC": WIDE}),
     "tqc": ("steps", 32, PENDULUM, {"TQC": WIDE | {"critic_widths": [512] * 3}}),
     "td3": ("steps", 8, PENDULUM, {"TD3": {"rule": "redq"}}),
+    "crossq": ("steps", 8, PENDULUM, {"CrossQ": {"dropout": 0.01, "reset_period": 10_000}}),
     "truly_ppo": ("steps", 8, PENDULUM, {"TrulyPPO": {}}),
 }
 
