@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -99,7 +99,7 @@ def _source_names(sources: Sequence[Source]) -> list[str]:
 def _pool(datasets: Mapping[str, xr.Dataset], metric: str, window: str) -> list[Entry]:
     """Sources share a task if its settings are equal, whether or not they swept them."""
     tasks: dict[str, str] = {}  # the names of earlier sources' tasks, by their settings
-    pooled = []
+    pooled, old_keys = [], _keys_of_format_1(datasets.values())
     for source, dataset in datasets.items():
         found, taken = {}, set(tasks.values())
         for panel, label, scores, (env, agent, settings) in zip(
@@ -109,7 +109,7 @@ def _pool(datasets: Mapping[str, xr.Dataset], metric: str, window: str) -> list[
             np.transpose([dataset[name].values for name in ("env", "agent", "settings")]).tolist(),
             strict=True,
         ):
-            key = json.dumps(json.loads(settings).get("env", panel), sort_keys=True)
+            key = _task_key(json.loads(settings), old_keys.get(env)) or panel
             found[key] = tasks.get(key, f"{panel} ({source})" if panel in taken else panel)
             pooled.append((source, Entry(found[key], env, label, agent, scores)))
         tasks |= found
@@ -119,6 +119,23 @@ def _pool(datasets: Mapping[str, xr.Dataset], metric: str, window: str) -> list[
         entry._replace(label=f"{entry.label} ({source})") if entry.label in clashing else entry
         for source, entry in pooled
     ]
+
+
+def _keys_of_format_1(datasets: Iterable[xr.Dataset]) -> dict[str, set[str]]:
+    """By environment: the settings that its results stored, which are fewer than today's."""
+    return {
+        str(env): set(json.loads(settings)["env"])
+        for dataset in datasets
+        if "legacy" in dataset.attrs
+        for env, settings in zip(dataset["env"].values, dataset["settings"].values, strict=True)
+    }
+
+
+def _task_key(stored: dict[str, Any], old_keys: set[str] | None) -> str:
+    """A setting that older results lack does not tell tasks apart, if they implied its value."""
+    ignored = set() if old_keys is None else stored.get("implied", {}).keys() - old_keys
+    own = {key: value for key, value in stored.get("env", {}).items() if key not in ignored}
+    return json.dumps(own, sort_keys=True) if own else ""
 
 
 def _baseline_first(entries: Sequence[Entry], baseline: str | None) -> list[list[Entry]]:

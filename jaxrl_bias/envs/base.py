@@ -71,6 +71,10 @@ class Environment(Settings):
     def spaces(self) -> Spaces:
         raise NotImplementedError
 
+    def implied(self) -> dict[str, Any]:
+        """The settings that only say what a third party's task does anyway."""
+        return {}
+
     def discount_gap(self) -> Scalar:
         """One minus the discount."""
         return 1 - self.discount

@@ -130,6 +130,11 @@ class Foreign(Environment):
     def made_from(cls) -> Any:
         return cls.source.origin
 
+    def implied(self) -> dict[str, Any]:
+        usual = {field_name(k): _shown(v) for k, v in self.source.signature.defaults.items()}
+        usual, own = usual | {"finite_horizon": False}, field_values(self)
+        return {name: x for name, x in usual.items() if name in own and frozen(own[name]) == x}
+
     def replace(self, **changes: Any) -> Any:
         """With other arguments it is another class, and takes that one's defaults."""
         cls = self.for_settings(changes)

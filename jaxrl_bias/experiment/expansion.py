@@ -217,6 +217,7 @@ class _Agents:
                 env = construct(cls, given | settings)
                 prepared = jax.tree.map(self._deduplicated, env.prepare())
             shared, has_code = _described(env=env, evaluation=evaluation)
+            shared |= {"implied": implied} if (implied := storable(env.implied())) else {}
             shared["metrics"], env = storable(self.metrics), env.replace()  # without its solution
             usual = _default_type(prepared)
             agents[usual] = agents.get(usual) or [
