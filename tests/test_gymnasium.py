@@ -190,6 +190,8 @@ def test_what_departs_from_its_table_is_simulated(run):
     "task", ["Acrobot-v1", "Pendulum-v1", "LunarLander-v3", "BipedalWalker-v3"]
 )
 def test_gymnasiums_own_tasks_train_with_their_own_rewards(run, task):
+    if "box2d" in gymnasium.spec(task).entry_point:
+        pytest.importorskip("Box2D")
     env = make(f"gymnasium/{task}", time_limit=20)
     widths = {"critic_widths": [], "actor_widths": []} if env.spaces.continuous else {"widths": []}
     agent = {"warmup_steps": 50, "batch_size": 4} | widths
@@ -273,5 +275,6 @@ def test_a_task_that_would_be_misread_is_refused(run, task, message):
 
 
 def test_an_object_that_copies_would_not_equal_is_refused():
+    pytest.importorskip("Box2D")
     with pytest.raises(jb.UserError, match="would lose any change"):
         make(gymnasium.make("LunarLander-v3"))
