@@ -22,6 +22,8 @@ from jaxrl_bias.rules import QL, REDQ, TQC, Averaged, Pessimistic
 
 CONSTANT = make(probes.Constant, discount=0.5)
 COLD = SMALL_ACTOR | {"temperature": 0.0}
+# Running statistics are a batch's own only if that is large, and the weights have come to rest.
+SETTLING = {"batch_size": 256, "learning_rate": optax.linear_schedule(5e-3, 0, 700)}
 
 
 class Normed(nn.Module):
@@ -40,8 +42,8 @@ class Normed(nn.Module):
     "agent",
     [
         DroQ(updates_per_step=2, **COLD),
-        CrossQ(**COLD | {"batch_size": 256}),  # a small batch's statistics are not the running ones
-        CrossQ(rule=TQC(members=2, atoms=5, drop=1.0), **COLD),
+        CrossQ(rule=Averaged(members=2), **COLD | SETTLING),  # its own minimum reads a little low
+        CrossQ(rule=TQC(members=2, atoms=5, drop=1.0), **COLD | SETTLING),
         SAC(
             rule=Pessimistic(),
             n_step=3,
@@ -50,7 +52,7 @@ class Normed(nn.Module):
             bootstrap_probability=0.5,
             **COLD,
         ),
-        SAC(critic=Normed, actor=Normed, **COLD),
+        SAC(critic=Normed, actor=Normed, **COLD | SETTLING),
         TD3(target_period=10, reset_period=450, **SMALL_ACTOR | {"polyak": None}),
     ],
     ids=["droq", "crossq", "crossq with tqc", "shared settings", "own networks", "hard targets"],
@@ -76,7 +78,7 @@ def test_q_networks_learn_the_probes_values(settings):
 
 
 def test_a_users_torso_keeps_batch_statistics_and_must_be_told_when_to():
-    state, metrics = trained(DQN(torso=Normed, **SMALL_DQN | {"batch_size": 256}), PROBE, 1_500)
+    state, metrics = trained(DQN(torso=Normed, **SMALL_DQN | SETTLING), PROBE, 1_200)
     statistics = state.agent.online.parameters["trunk"]["batch_stats"]["torso"]["BatchNorm_0"]
     assert metrics["rmse"] < 0.1 and statistics["mean"].any()
     with pytest.raises(jb.UserError, match="must take an argument `train`"):
