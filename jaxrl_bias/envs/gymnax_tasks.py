@@ -47,7 +47,7 @@ class Gymnax(Foreign):
 
     @property
     def spaces(self) -> Spaces:
-        actions = self.made.task.action_space(self._params())
+        actions = self._actions()
         if isinstance(actions, spaces.Discrete):
             return spaces_of(self.observation_space, int(actions.n), False)
         require(
@@ -64,7 +64,7 @@ class Gymnax(Foreign):
 
     def check(self) -> None:
         if self.spaces.continuous:
-            space = self.made.task.action_space(self._params())
+            space = self._actions()
             gym.require_bounded(space.low, space.high)
 
     def reset(self, key: Array) -> tuple[Any, Array]:
@@ -76,7 +76,7 @@ class Gymnax(Foreign):
         return _in_stable_types(following, state), self._outcome(observation, *outcome)
 
     def native_action(self, action: Array) -> Array:
-        space = self.made.task.action_space(self._params())
+        space = self._actions()
         if isinstance(space, spaces.Discrete):
             return action
         return from_unit_range(action.reshape(space.shape), space.low, space.high)
@@ -91,6 +91,10 @@ class Gymnax(Foreign):
     def frame(self, state: Any, observation: Array) -> np.ndarray:
         figure, _ = self.made.task.render(state, self._params())
         return figure_picture(figure)
+
+    def _actions(self) -> Any:
+        """gymnax's space."""
+        return self.made.task.action_space(self._params())
 
     def _params(self, limit: Scalar | None = None) -> Any:
         _, params, options = self.made

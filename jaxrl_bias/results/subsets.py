@@ -53,14 +53,20 @@ def selection_note(dataset: xr.Dataset) -> str:
 def _with_no_curves(selected: xr.Dataset) -> xr.Dataset:
     """Statistics alone, as a run that keeps no curves has them."""
     empty = xr.DataArray(np.zeros(0), {"seed": np.arange(0)})
-    scalars = [name for name in metric_names(selected) if not _is_vector(selected, name)]
+    scalars = [name for name, axes in _element_axes(selected).items() if not axes]
     selected = selected.drop_vars("seed", errors="ignore").assign_attrs(kept_seeds="")
     return selected.assign(dict.fromkeys(scalars, empty * selected["recorded"]))
 
 
-def _is_vector(dataset: xr.Dataset, metric: str) -> bool:
+def _element_axes(dataset: xr.Dataset) -> dict[str, tuple[str, ...]]:
+    """By metric: a vector's one axis, or none."""
     users = users_metrics(dataset)
-    return element_axis(metric, users) in dataset.coords if metric in users else "_by_" in metric
+    axes: dict[str, tuple[str, ...]] = {}
+    for metric in metric_names(dataset):
+        axis = element_axis(metric, users)
+        is_vector = axis in dataset.coords if metric in users else "_by_" in metric
+        axes[metric] = (axis,) if is_vector else ()
+    return axes
 
 
 def _in_stored_dimensions(selected: xr.Dataset) -> xr.Dataset:
@@ -105,11 +111,9 @@ def _stored_axes(dataset: xr.Dataset) -> dict[str, tuple[str, ...]]:
     unit = time_axis(dataset)
     axes = {name: ("config", *own) for name, own in TRUTHS.items()}
     axes |= {f"{TABLE}_{part}": ("config", *TABLE_AXES) for part in STATISTICS}
-    for metric in metric_names(dataset):
-        axis = element_axis(metric, users_metrics(dataset))
-        element = (axis,) if _is_vector(dataset, metric) else ()
-        if element and axis not in dataset.coords:  # it no longer says which start or member it is
-            continue
+    for metric, element in _element_axes(dataset).items():
+        if element and element[0] not in dataset.coords:
+            continue  # it no longer says which start or member it is
         axes[metric] = "config", "seed", unit
         axes |= {f"{metric}_{part}": ("config", unit, *element) for part in STATISTICS}
     return {name: own for name, own in axes.items() if name in dataset}

@@ -50,14 +50,14 @@ class TensorBoard:
         """With the curves that were reused too."""
         times, contents = dataset[time_axis(dataset)].values.tolist(), {}
         means = {n: dataset[f"{n}_mean"].values for n in metric_names(dataset) if n in dataset}
+        agents, envs = dataset["agent"].values, dataset["env"].values
+        swept = {name: dataset[name].values for name in swept_names(dataset)}
         for config, recorded in enumerate(dataset["recorded"].values):
-            agent, env, *swept = (
-                dataset[n].values[config] for n in ("agent", "env", *swept_names(dataset))
-            )
-            file, settings = io.BytesIO(), dict(zip(swept_names(dataset), swept, strict=True))
+            settings = {name: values[config] for name, values in swept.items()}
+            run, file = _run(agents[config], envs[config], settings), io.BytesIO()
             for i in np.flatnonzero(recorded):
                 self._write(file, times[i], {name: x[config, i] for name, x in means.items()})
-            contents[f"{_run(agent, env, settings)}/{_FILE.format('final')}"] = file.getvalue()
+            contents[f"{run}/{_FILE.format('final')}"] = file.getvalue()
         self._remove("*")
         self.directory.write(contents)
 
