@@ -24,6 +24,9 @@ ENSEMBLE = Q | {"rule": EBQL(), "exploration": "member", "bootstrap_probability"
 ADAPTIVE = AdaptiveTQC(members=2, atoms=6, observe_after=0, observe_every=7, observe_window=14)
 GRID, AIM = GridWorld(time_limit=9), make(probes.PaysTheAction, discount=0.5)
 OFF = {"evaluation": {"episodes": 0}}
+# Batch normalisation cancels a bias before it, so that bias's gradient is only rounding. With its
+# usual epsilon, Adam would scale that up to whole steps.
+CROSS = ACTOR | {"optimizer_epsilon": 1e-3}
 
 
 @pytest.fixture
@@ -61,7 +64,7 @@ def test_an_accelerator_fills_each_chunk_with_inactive_turns(in_chunks):
         (Rainbow(update_period=3, target_period=10, categories=5, **Q), GRID, {}),
         (SAC(updates_per_step=4, actor_period=6, **ACTOR), AIM, OFF),
         (TD3(**ACTOR), AIM, OFF),
-        (CrossQ(n_step=2, normalize_observations=True, reset_period=60, **ACTOR), AIM, OFF),
+        (CrossQ(n_step=2, normalize_observations=True, reset_period=60, **CROSS), AIM, OFF),
         (DQN(snapshots=2, target_period=7, reset_period=45, **ENSEMBLE), GRID, {}),
         (TrulyPPO(rollout_steps=64, **PPO), AIM, OFF),
     ],
