@@ -16,6 +16,7 @@ _LIBRARIES = {
     "gymnasium/<id>": "Such as gymnasium/Pendulum-v1. One with a table is solved exactly.",
     "gymnax/<id>": "Such as gymnax/CartPole-v1 or gymnax/Breakout-MinAtar.",
     "envpool/<id>": "Such as envpool/Hopper-v4, envpool/CheetahRun-v1 or envpool/Pong-v5.",
+    "suite/<id>": "The tasks of `score`, such as suite/optimism-v1.",
     "<module>:<name>": "Your own class, or a function that makes a Gymnasium or gymnax task.",
 }
 

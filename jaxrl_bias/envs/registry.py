@@ -19,11 +19,12 @@ ENVIRONMENTS: dict[str, type[Environment]] = {
     "garnet": Garnet,
     "finite_mdp": FiniteMDP,
 }
-# Each library takes seconds to import, so its adapter is loaded only when it is asked for.
+# A library may take seconds to import, so its adapter is loaded only when it is asked for.
 LIBRARIES = {
     "gymnasium": "jaxrl_bias.envs.gymnasium_tasks:gymnasium_class",
     "gymnax": "jaxrl_bias.envs.gymnax_tasks:gymnax_class",
     "envpool": "jaxrl_bias.envs.envpool_tasks:envpool_class",
+    "suite": "jaxrl_bias.envs.suite:suite_class",
 }
 
 
