@@ -21,10 +21,13 @@ if TYPE_CHECKING:
     from jaxrl_bias.report.best import best as best
     from jaxrl_bias.report.comparison import compare as compare
     from jaxrl_bias.report.figures import plot as plot
+    from jaxrl_bias.report.figures import plot_against as plot_against
     from jaxrl_bias.report.figures import plot_map as plot_map
     from jaxrl_bias.report.figures import plot_sweep as plot_sweep
+    from jaxrl_bias.report.means import table as table
     from jaxrl_bias.results.policies import load_policy as load_policy
     from jaxrl_bias.results.store import load as load
+    from jaxrl_bias.scoring import score as score
     from jaxrl_bias.training.evaluation import Evaluation as Evaluation
     from jaxrl_bias.training.policy import evaluate as evaluate
     from jaxrl_bias.training.policy import policy as policy
@@ -45,10 +48,13 @@ _HOMES = {
     "merge": "api",
     "plan": "api",
     "plot": "report.figures",
+    "plot_against": "report.figures",
     "plot_map": "report.figures",
     "plot_sweep": "report.figures",
     "policy": "training.policy",
     "run": "api",
+    "score": "scoring",
+    "table": "report.means",
     "train": "training.train",
 }
 __all__ = [*_PACKAGES, *_HOMES]

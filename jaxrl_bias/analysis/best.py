@@ -24,13 +24,13 @@ from jaxrl_bias.analysis.scores import (
     window_records,
 )
 from jaxrl_bias.analysis.sizes import ranked_by
-from jaxrl_bias.core.errors import located, match_name, require
+from jaxrl_bias.core.errors import UserError, located, match_name, require
 from jaxrl_bias.core.text import listing
 from jaxrl_bias.experiment.axes import Section
 from jaxrl_bias.experiment.document import Experiment
 from jaxrl_bias.experiment.precedence import DEFAULTS, keep_only, subsection
 from jaxrl_bias.experiment.seeds import Seeds
-from jaxrl_bias.results.dataset import infinite_runs, swept_names, time_axis
+from jaxrl_bias.results.dataset import infinite_runs, swept_names, time_axis, tuned_names
 from jaxrl_bias.results.directory import EXPERIMENT
 from jaxrl_bias.results.migration import legacy_note
 from jaxrl_bias.results.naming import config_labels, panel_labels, setting_title, value_text
@@ -63,9 +63,12 @@ def pick(
     sign = _SIGNS[match_name(better or "higher", _SIGNS, "direction")]
 
     candidates = _candidates(dataset, metric, window)
-    candidates["merit"] = sign * merit(metric, candidates["score"])
-    grids = candidates.groupby(["env", "agent"], sort=False)
-    winners = pd.DataFrame(_winner(grid, metric) for _, grid in grids)
+    winners = _winners(candidates, metric, sign)
+    for row in winners[winners["score"].isna()].itertuples():
+        raise UserError(
+            f"no setting of {row.agent} has a score on {row.env}: its runs diverged, have no "
+            f"{metric} in the window, or kept no curves"
+        )
     with located("seeds"):
         fresh = _fresh_seeds(Seeds.parse(dataset.attrs["seeds"]), seeds)
     notes = [
@@ -77,6 +80,11 @@ def pick(
         notes.append(f'The highest {metric} was taken as the best; else give better="lower".')
     experiment = _confirmation(dataset, winners, fresh)
     return Winners(metric, window, winners[_COLUMNS], experiment, notes)
+
+
+def find_winners(dataset: xr.Dataset, metric: str, window: str) -> pd.DataFrame:
+    """A row for each environment and agent, with the `label` of its best setting."""
+    return _winners(_candidates(dataset, metric, window), metric, 1)
 
 
 def _candidates(dataset: xr.Dataset, metric: str, window: str) -> pd.DataFrame:
@@ -144,15 +152,16 @@ def _as_written(coordinate: float | str) -> Any:
     return coordinate
 
 
-def _winner(grid: pd.DataFrame, metric: str) -> dict[str, Any]:
+def _winners(candidates: pd.DataFrame, metric: str, sign: int) -> pd.DataFrame:
+    merits = sign * merit(metric, candidates["score"])
+    ranked = candidates.assign(merit=merits, unscored=np.isnan(merits))
+    return pd.DataFrame(_winner(grid) for _, grid in ranked.groupby(["env", "agent"], sort=False))
+
+
+def _winner(grid: pd.DataFrame) -> dict[str, Any]:
     """The best of the settings that diverged least, since only their survivors have a score."""
-    scored, first = grid.dropna(subset="merit"), grid.iloc[0]
-    require(
-        len(scored),
-        f"no setting of {first['agent']} has a score on {first['env']}: its runs diverged, have no "
-        f"{metric} in the window, or kept no curves",
-    )
-    winner = scored.sort_values(["diverged", "merit"], ascending=[True, False]).iloc[0].to_dict()
+    order = grid.sort_values(["unscored", "diverged", "merit"], ascending=[True, True, False])
+    winner = order.iloc[0].to_dict()
     axes = {name: [own.get(name) for own in grid["settings"]] for name in winner["settings"]}
     edges = [name for name, axis in axes.items() if _is_edge(winner["settings"][name], axis)]
     return winner | {"tried": len(grid), "edges": edges}
@@ -212,6 +221,7 @@ def _confirmation(dataset: xr.Dataset, winners: pd.DataFrame, seeds: Seeds) -> E
     changes: Section = {
         "name": f"{name}_again" if name == folder.name else name,
         "seeds": str(seeds),
+        "tuned": [*tuned_names(dataset), *map(setting_title, swept_names(dataset, "agent"))],
     }
     if "name" in map(str.casefold, subsection(tuning.document, ("env", "sweep"))):
         changes["env.sweep.name"] = envs

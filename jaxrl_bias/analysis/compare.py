@@ -1,51 +1,25 @@
 """Which differences between agents are real. docs/comparing.md has the method."""
 
-import json
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from jaxrl_bias.analysis import intervals
+from jaxrl_bias.analysis.outside import Outside
+from jaxrl_bias.analysis.pool import Entry, by_task, named_results, pool, pool_notes
 from jaxrl_bias.analysis.reference import Reference, reference_merits
-from jaxrl_bias.analysis.scores import (
-    WINDOWS,
-    Scores,
-    Source,
-    agent_results,
-    choose_metric,
-    direction,
-    seed_scores,
-)
+from jaxrl_bias.analysis.scores import WINDOWS, Source, choose_metric, direction
 from jaxrl_bias.core.errors import UserError, match_name, require
 from jaxrl_bias.core.text import listing
-from jaxrl_bias.results.migration import legacy_note
-from jaxrl_bias.results.naming import config_labels, panel_labels
-from jaxrl_bias.results.subsets import selection_note
 
 UNCLEAR = "no clear difference"
 UNTESTED = "too few shared seeds"
 FEW_SEEDS = 30  # with fewer, intervals lean on the scores being roughly normal
-
-
-class Entry(NamedTuple):
-    """One configuration in its task."""
-
-    task: str
-    env: str
-    label: str
-    agent: str  # the label without its swept settings
-    scores: Scores
-
-    def __str__(self) -> str:
-        return f"{self.label} on {self.task}"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -62,24 +36,30 @@ class Verdicts:
 
 
 def judge(
-    sources: Sequence[Source],
+    sources: Sequence[Source | Sequence[Source]],
     metric: str | None,
     baseline: str | None,
     window: str,
-    reference: Reference | None,
-    confidence: float,
+    reference: Reference | None = None,
+    confidence: float = 0.95,
+    outside: Outside | None = None,
 ) -> Verdicts:
-    require(sources, "give at least one dataset or results folder")
     require(0 < confidence < 1, f"confidence lies between 0 and 1, as 0.95 does; got {confidence}")
-    datasets = [agent_results(source) for source in sources]
-    metric, window = choose_metric(datasets, metric), match_name(window, WINDOWS, "window")
-    entries = _pool(dict(zip(_source_names(sources), datasets, strict=True)), metric, window)
-    tasks = _baseline_first(entries, baseline)
-    differences = _differences(tasks, metric, 1 - confidence)
-    notes = [*_method_notes(differences, metric, confidence), *_data_notes(entries, tasks, metric)]
-    notes += filter(
-        None, dict.fromkeys(note(d) for d in datasets for note in (legacy_note, selection_note))
+    datasets = named_results(sources)
+    metric, window = (
+        choose_metric([*datasets.values()], metric),
+        match_name(window, WINDOWS, "window"),
     )
+    entries = pool(datasets, metric, window, outside)
+    tasks = _baseline_first(entries, baseline)
+    differences = differences_from_first(tasks, metric, 1 - confidence)
+    notes = [
+        *_method_notes(differences, metric, confidence),
+        *pool_notes(datasets.values(), entries, metric),
+    ]
+    compared = {first.task for first, *_ in tasks}
+    if skipped := listing(entry.task for entry in entries if entry.task not in compared):
+        notes.append(f"Left out, because the baseline was not run there: {skipped}.")
     aggregate = None
     if reference is not None:
         ends = reference_merits(reference, {task[0].task: task[0].env for task in tasks}, metric)
@@ -89,64 +69,12 @@ def judge(
     return Verdicts(metric, window, confidence, scores, differences, aggregate, notes)
 
 
-def _source_names(sources: Sequence[Source]) -> list[str]:
-    """The shortest of three kinds of name that tells the sources apart."""
-    paths = [s.attrs.get("name", "") if isinstance(s, xr.Dataset) else str(s) for s in sources]
-    kinds = [Path(path).name for path in paths], paths, [f"#{i + 1}" for i in range(len(paths))]
-    return next(names for names in kinds if len(set(names) - {""}) == len(sources))
-
-
-def _pool(datasets: Mapping[str, xr.Dataset], metric: str, window: str) -> list[Entry]:
-    """Sources share a task if its settings are equal, whether or not they swept them."""
-    tasks: dict[str, str] = {}  # the names of earlier sources' tasks, by their settings
-    pooled, old_keys = [], _keys_of_format_1(datasets.values())
-    for source, dataset in datasets.items():
-        found, taken = {}, set(tasks.values())
-        for panel, label, scores, (env, agent, settings) in zip(
-            panel_labels(dataset),
-            config_labels(dataset),
-            seed_scores(dataset, metric, window),
-            np.transpose([dataset[name].values for name in ("env", "agent", "settings")]).tolist(),
-            strict=True,
-        ):
-            key = _task_key(json.loads(settings), old_keys.get(env)) or panel
-            found[key] = tasks.get(key, f"{panel} ({source})" if panel in taken else panel)
-            pooled.append((source, Entry(found[key], env, label, agent, scores)))
-        tasks |= found
-    uses = Counter((entry.task, entry.label) for _, entry in pooled)
-    clashing = {label for (_, label), count in uses.items() if count > 1}
-    return [
-        entry._replace(label=f"{entry.label} ({source})") if entry.label in clashing else entry
-        for source, entry in pooled
-    ]
-
-
-def _keys_of_format_1(datasets: Iterable[xr.Dataset]) -> dict[str, set[str]]:
-    """By environment: the settings that its results stored, which are fewer than today's."""
-    return {
-        str(env): set(json.loads(settings)["env"])
-        for dataset in datasets
-        if "legacy" in dataset.attrs
-        for env, settings in zip(dataset["env"].values, dataset["settings"].values, strict=True)
-    }
-
-
-def _task_key(stored: dict[str, Any], old_keys: set[str] | None) -> str:
-    """A setting that older results lack does not tell tasks apart, if they implied its value."""
-    ignored = set() if old_keys is None else stored.get("implied", {}).keys() - old_keys
-    own = {key: value for key, value in stored.get("env", {}).items() if key not in ignored}
-    return json.dumps(own, sort_keys=True) if own else ""
-
-
 def _baseline_first(entries: Sequence[Entry], baseline: str | None) -> list[list[Entry]]:
     """The entries of each task that has the baseline. An agent stands for its first setting."""
     names = dict.fromkeys(name for entry in entries for name in (entry.label, entry.agent))
     name = entries[0].agent if baseline is None else match_name(baseline, names, "baseline")
-    by_task: dict[str, list[Entry]] = {}
-    for entry in entries:
-        by_task.setdefault(entry.task, []).append(entry)
     tasks = []
-    for task in by_task.values():
+    for task in by_task(entries).values():
         matches = [e for e in task if e.label == name] + [e for e in task if e.agent == name]
         if matches:
             tasks.append([matches[0], *(entry for entry in task if entry is not matches[0])])
@@ -182,25 +110,44 @@ def _on_shared_seeds(entries: Sequence[Entry]) -> tuple[np.ndarray, np.ndarray]:
     return merits, np.isnan(merits) & [own.diverged[rows] for own, rows in runs]
 
 
-def _differences(tasks: Sequence[list[Entry]], metric: str, risk: float) -> pd.DataFrame:
+def _contrast(baseline: Entry, rival: Entry) -> tuple[dict[str, Any], intervals.Estimate | None]:
+    """What a difference rests on, and the rival's gain in merit if enough runs have one."""
+    merits, diverged = _on_shared_seeds((baseline, rival))
+    scored = np.isfinite(merits).all(0)
+    row = {
+        "task": rival.task,
+        "agent": rival.label,
+        "baseline": baseline.label,
+        "pairs": scored.sum(),
+        "diverged_pairs": diverged.any(0).sum(),
+        "infinite_pairs": np.isinf(merits).any(0).sum(),
+    }
+    if scored.sum() < 2:
+        return row, None
+    if baseline.scores.is_outside or rival.scores.is_outside:  # unpaired, so every run counts
+        sides = [(entry.scores.merits, entry.scores.diverged) for entry in (baseline, rival)]
+        gain = intervals.unpaired_estimate(*(runs[np.isfinite(runs)] for runs, _ in sides[::-1]))
+    else:
+        sides = list(zip(merits, diverged, strict=True))
+        gain = intervals.mean_estimate(merits[1, scored] - merits[0, scored])
+    theirs, ours = (_with_losses(*side) for side in sides)
+    return row | {"improvement": intervals.probability_of_improvement(ours, theirs)}, gain
+
+
+def _with_losses(merits: np.ndarray, diverged: np.ndarray) -> np.ndarray:
+    """The runs that have a score, and those that diverged without one as the worst possible."""
+    return np.where(np.isnan(merits), -np.inf, merits)[diverged | ~np.isnan(merits)]
+
+
+def differences_from_first(tasks: Sequence[list[Entry]], metric: str, risk: float) -> pd.DataFrame:
+    """A row for each entry but the first of its task. `risk` is shared among all the rows."""
     pairs = [(baseline, rival) for baseline, *rivals in tasks for rival in rivals]
     rows, gains = [], {}
     for index, (baseline, rival) in enumerate(pairs):
-        merits, diverged = _on_shared_seeds((baseline, rival))
-        scored = np.isfinite(merits).all(0)
-        row = {
-            "task": rival.task,
-            "agent": rival.label,
-            "baseline": baseline.label,
-            "pairs": scored.sum(),
-            "diverged_pairs": diverged.any(0).sum(),
-            "infinite_pairs": np.isinf(merits).any(0).sum(),
-        }
-        if scored.sum() > 1:
-            gains[index] = intervals.mean_estimate(merits[1, scored] - merits[0, scored])
-            theirs, ours = (runs[~np.isnan(runs)] for runs in np.where(diverged, -np.inf, merits))
-            row["improvement"] = intervals.probability_of_improvement(ours, theirs)
+        row, gain = _contrast(baseline, rival)
         rows.append(row)
+        if gain is not None:
+            gains[index] = gain
     if not gains:
         raise UserError(f"nothing to compare: {_why_untested(*pairs[0], metric)}")
 
@@ -310,38 +257,3 @@ def _method_notes(differences: pd.DataFrame, metric: str, confidence: float) -> 
         yield "An interval is unbounded where a few seeds all gave the very same difference."
     if tested["pairs"].min() < FEW_SEEDS:
         yield f"Below {FEW_SEEDS} seeds, rare failures or skewed scores can fool an interval."
-
-
-def _data_notes(
-    entries: Sequence[Entry], tasks: Sequence[list[Entry]], metric: str
-) -> Iterator[str]:
-    """Every way in which the comparison rests on less than all that was planned."""
-    if unfinished := sum(entry.scores.unfinished for entry in entries):
-        yield f"Unfinished runs are left out: {unfinished:,} of them."
-    if cut := [e.scores for e in entries if len(e.scores.seeds) < e.scores.finished]:
-        yield (
-            f"Only {len(cut[0].seeds):,} of {cut[0].finished:,} seeds are used: those whose own "
-            "curves were kept. Raise curves_megabytes in the experiment to keep more."
-        )
-    if diverged := listing(str(entry) for entry in entries if entry.scores.diverged_in_all):
-        effect = " They are left out of means and differences, and count as losses in P."
-        yield f"Runs diverged in {diverged}.{'' if metric == 'diverged' else effect}"
-    if missing := _counted(entries, lambda s: np.isnan(s.values) & ~s.diverged):
-        yield f"Runs with no {metric} in the window are left out, in: {missing}."
-    if infinite := _counted(entries, lambda s: np.isinf(s.values)):
-        yield f"Infinite scores count in means and in P, but not in differences: {infinite}."
-    if uneven := listing(
-        first.task
-        for first, *rest in tasks
-        if any(entry.scores.records != first.scores.records for entry in rest)
-    ):
-        yield f"Agents were scored at different times, which may be unfair, in: {uneven}."
-    compared = {baseline.task for baseline, *_ in tasks}
-    if skipped := listing(entry.task for entry in entries if entry.task not in compared):
-        yield f"Left out, because the baseline was not run there: {skipped}."
-
-
-def _counted(entries: Sequence[Entry], chosen: Callable[[Scores], np.ndarray]) -> str:
-    """The entries that have any `chosen` runs, each with how many."""
-    runs = ((entry, chosen(entry.scores)) for entry in entries)
-    return listing(f"{entry} ({own.sum():,} of {len(own):,})" for entry, own in runs if own.any())

@@ -61,6 +61,13 @@ def mean_estimate(values: np.ndarray) -> Estimate:
     return Estimate(values.mean(), values.std(ddof=1) / math.sqrt(len(values)), len(values))
 
 
+def unpaired_estimate(values: np.ndarray, baseline: np.ndarray) -> Estimate:
+    """A difference with Welch's error, and the smaller sample's freedom, which errs to be wide."""
+    ours, theirs = mean_estimate(values), mean_estimate(baseline)
+    error = math.hypot(ours.error, theirs.error)
+    return Estimate(ours.value - theirs.value, error, min(ours.seeds, theirs.seeds))
+
+
 def medians(rows: np.ndarray) -> np.ndarray:
     """[3, rows]: the median of each row's finite values, and the ends of its 95% sign interval."""
     from scipy import stats  # half a second to import, which most reports need not pay

@@ -24,16 +24,16 @@ def reference_merits(
     with located("reference"):
         keys: dict[tuple[str, ...], str] = {}
         for key in map(str, scores):
-            same = keys.setdefault(_meaning(key), key)
+            same = keys.setdefault(task_meaning(key), key)
             require(same == key, f"{same!r} and {key!r} are the same task")
         chosen = {
-            task: keys.get(_meaning(task))
-            or keys.get(_meaning(env))
+            task: keys.get(task_meaning(task))
+            or keys.get(task_meaning(env))
             or match_name(task, scores, "task")
             for task, env in tasks.items()
         }
         names = dict.fromkeys([*tasks, *tasks.values()])
-        for meaning in keys.keys() - map(_meaning, names):
+        for meaning in keys.keys() - map(task_meaning, names):
             match_name(keys[meaning], names, "task")
         return {task: _ends(key, scores[key], metric) for task, key in chosen.items()}
 
@@ -47,7 +47,7 @@ def _read(reference: Reference) -> Mapping[str, object]:
         raise UserError(f"{reference}: cannot be read as TOML: {error}") from None
 
 
-def _meaning(name: str) -> tuple[str, ...]:
+def task_meaning(name: str) -> tuple[str, ...]:
     """A task's name, whatever its case, its spaces, its settings' order and their numbers' form."""
     text = re.sub(r"\s*([=,\[])\s*|\s+(?=\])", r"\1", name.casefold().replace("−", "-"))
     words = _NUMBER.sub(lambda number: f"{float(number[0]):z.12g}", text).split()

@@ -67,6 +67,7 @@ class Scores(NamedTuple):
     finished: int
     unfinished: int
     diverged_in_all: int
+    is_outside: bool = False  # measured elsewhere, so its seeds only number its runs
 
 
 def seed_scores(dataset: xr.Dataset, metric: str, window: str) -> list[Scores]:

@@ -4,7 +4,8 @@ import os
 import shutil
 import sys
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from operator import methodcaller
 from pathlib import Path
 from typing import Annotated, Any
@@ -34,6 +35,25 @@ Folder = Annotated[Path, Argument(metavar="DIR", help="A results folder.")]
 Folders = Annotated[list[Path], Argument(metavar="DIR...", help="Results folders.")]
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace earlier results; neither reuse nor keep them.")
+]
+
+Metric = Annotated[str | None, Option(help="By default, regret or eval_return.")]
+Window = Annotated[str, Option(metavar="end|last_tenth|all")]
+OutsideOption = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Scores from elsewhere: a CSV of agent, task and score."),
+]
+WidthOption = Annotated[
+    str | None, Option(metavar="column|page|INCHES", help="The printed width of a figure.")
+]
+LabelsOption = Annotated[
+    list[str] | None,
+    Option(
+        "--label", metavar="NAME=YOURS", help="Rename an agent, task, setting, metric or state."
+    ),
+]
+Where = Annotated[
+    list[str] | None, Option(metavar="KEY=VALUE", help="The value of a swept setting.")
 ]
 
 _WRITERS: dict[str, Callable[[Any], str]] = {
@@ -66,27 +86,52 @@ def run(
     startup.start_jax(distributed)
     from jaxrl_bias import api
     from jaxrl_bias.cli.progress import showing_progress
-    from jaxrl_bias.engine import devices, pacing
+    from jaxrl_bias.engine import devices
 
     chosen = api.prepare(
         experiment, _value(seeds), _value(steps), _value(episodes), _changes(changes)
     )
     folder = api.results_folder(chosen, out)
-    try:
-        with showing_progress() as progress:
-            dataset = api.run(
-                chosen,
-                out=folder,
-                overwrite=overwrite,
-                report=report,
-                tensorboard=tensorboard,
-                progress=progress,
-            )
-    except pacing.Interrupted as stop:
-        print(f"{folder}: {stop}", file=sys.stderr)
-        sys.exit(128 + stop.signal)
+    with _stoppable(folder), showing_progress() as progress:
+        dataset = api.run(
+            chosen,
+            out=folder,
+            overwrite=overwrite,
+            report=report,
+            tensorboard=tensorboard,
+            progress=progress,
+        )
     if devices.is_leader():
         _show(dataset, folder, report)
+
+
+@app.command()
+def score(
+    rules: Annotated[
+        list[str] | None,
+        Argument(metavar="[RULE]...", help="As mine:Rule, ebql, or LABEL=mine:Rule."),
+    ] = None,
+    quick: Annotated[
+        bool, Option("--quick", help="Fewer settings and seeds, and no Q-network.")
+    ] = False,
+    out: Annotated[Path, Option(help="Built-in rules' runs are reused from here.")] = Path(
+        "results/score"
+    ),
+    first_seed: Annotated[int, Option(min=0, help="To repeat the sheet on other seeds.")] = 0,
+    width: WidthOption = None,
+) -> None:
+    """Tune your rules and the built-in ones alike on the suite, and rank them all."""
+    startup.start_jax()
+    from jaxrl_bias.cli.progress import showing_rules
+    from jaxrl_bias.report.figures.paper import on_paper
+    from jaxrl_bias.results.directory import REPORT
+    from jaxrl_bias.scoring import score
+
+    parts = (rule.rpartition("=") for rule in rules or [])
+    given = [{label: rule} if label else rule for label, _, rule in parts]
+    with on_paper(_value(width), None), _stoppable(out), showing_rules() as progress:
+        sheet = score(*given, quick=quick, out=out, first_seed=first_seed, progress=progress)
+    print(f"{sheet.to_text(_terminal_width())}\n\nReport: {out / REPORT}")
 
 
 @app.command()
@@ -109,36 +154,95 @@ def plan(
 
 
 @app.command()
-def report(folder: Folder) -> None:
+def report(folder: Folder, width: WidthOption = None, labels: LabelsOption = None) -> None:
     """Draw the figures and the page again from stored results, finished or not."""
+    from jaxrl_bias.report.figures.paper import on_paper
     from jaxrl_bias.report.page import write_report
     from jaxrl_bias.results import store
 
     dataset, folder = store.load(folder), store.results_file(folder).parent
-    write_report(dataset, folder)
+    with on_paper(_value(width), _labels(labels)):
+        write_report(dataset, folder)
     _show(dataset, folder, True)
 
 
 @app.command()
 def compare(
     folders: Folders,
-    metric: Annotated[str | None, Option(help="By default, regret or eval_return.")] = None,
+    metric: Metric = None,
     baseline: Annotated[str | None, Option(help="An agent's label; by default the first.")] = None,
-    window: Annotated[str, Option(metavar="end|last_tenth|all")] = "last_tenth",
+    window: Window = "last_tenth",
     reference: Annotated[
         Path | None, Option(help="A TOML file of each task's [low, high] score.")
     ] = None,
+    outside: OutsideOption = None,
     form: Annotated[str, Option("--format", metavar="table|markdown|latex")] = "table",
 ) -> None:
     """Say which differences between agents are real."""
     writer = _WRITERS[match_name(form, _WRITERS, "format")]
     from jaxrl_bias.report.comparison import compare
 
-    print(
-        writer(
-            compare(*folders, metric=metric, baseline=baseline, window=window, reference=reference)
-        )
+    found = compare(
+        *folders,
+        metric=metric,
+        baseline=baseline,
+        window=window,
+        reference=reference,
+        outside=outside,
     )
+    print(writer(found))
+
+
+@app.command()
+def table(
+    folders: Folders,
+    metric: Metric = None,
+    window: Window = "last_tenth",
+    each_setting: Annotated[
+        bool, Option("--each-setting", help="A row for each swept setting, and not only the best.")
+    ] = False,
+    outside: OutsideOption = None,
+    labels: LabelsOption = None,
+    form: Annotated[str, Option("--format", metavar="table|markdown|latex|csv")] = "table",
+) -> None:
+    """Agents by tasks, with intervals and winning settings. As CSV, each run's score."""
+    writers = _WRITERS | {
+        "table": methodcaller("to_text", _terminal_width()),
+        "csv": methodcaller("to_csv"),
+    }
+    writer = writers[match_name(form, writers, "format")]
+    from jaxrl_bias.report.means import table
+
+    found = table(
+        *folders,
+        metric=metric,
+        window=window,
+        each_setting=each_setting,
+        outside=outside,
+        labels=_labels(labels),
+    )
+    print(writer(found).rstrip())
+
+
+@app.command()
+def plot(
+    folder: Folder,
+    metric: str,
+    out: Annotated[Path, Option(help="The file: .pdf, .svg or .png.")],
+    against: Annotated[
+        str | None, Option(help="Another metric or a swept setting, in the place of time.")
+    ] = None,
+    where: Where = None,
+    width: WidthOption = None,
+    labels: LabelsOption = None,
+) -> None:
+    """Draw one figure, for a paper."""
+    match_name(out.suffix, (".pdf", ".svg", ".png"), "kind of file")
+    os.environ.setdefault("MPLBACKEND", "agg")
+    from jaxrl_bias.report.figures.plots import plot_any
+
+    options = _changes(where, "--where") | {"width": _value(width), "labels": _labels(labels)}
+    plot_any(folder, metric, against, **options).savefig(out)
 
 
 @app.command()
@@ -159,9 +263,7 @@ def play(
     seed: Annotated[int | None, Option(help="Of the run; by default the first.")] = None,
     agent: Annotated[str | None, Option(help="Its label, if there are several.")] = None,
     env: Annotated[str | None, Option(help="Its name, if there are several.")] = None,
-    where: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE", help="The value of a swept setting.")
-    ] = None,
+    where: Where = None,
     on: Annotated[str | None, Option(help="Play on this task, which has the same spaces.")] = None,
     steps: Annotated[int, Option(min=1, max=10_000, help="The most that are shown.")] = 1_000,
     out: Annotated[Path | None, Option(help="The file; DIR/play.gif by default.")] = None,
@@ -205,7 +307,7 @@ def _show(dataset: Any, folder: Path, has_report: bool) -> None:
 
     unfinished = "" if dataset.attrs["complete"] else " (unfinished)"
     title = f"{dataset.attrs['name']}{unfinished}: last record, with 95% intervals"
-    print(plain_table(title, final_table(dataset), shutil.get_terminal_size().columns))
+    print(plain_table(title, final_table(dataset), _terminal_width()))
     for heading, detail in banners(dataset):
         print(f"\n{heading} {detail}")
     if (folder / CHECKPOINT / RESULTS).exists():
@@ -213,6 +315,22 @@ def _show(dataset: Any, folder: Path, has_report: bool) -> None:
             f"\nA later sweep here is unfinished. Its results so far are in {folder / CHECKPOINT}"
         )
     print(f"\nReport: {folder / REPORT}" if has_report else f"\nResults: {folder}")
+
+
+@contextmanager
+def _stoppable(folder: Path) -> Iterator[None]:
+    """Training that a signal stops has saved its work, and says so."""
+    from jaxrl_bias.engine.pacing import Interrupted
+
+    try:
+        yield
+    except Interrupted as stop:
+        print(f"{folder}: {stop}", file=sys.stderr)
+        sys.exit(128 + stop.signal)
+
+
+def _terminal_width() -> int:
+    return shutil.get_terminal_size().columns
 
 
 def _fail(message: str, status: int) -> None:
@@ -227,6 +345,15 @@ def _changes(assignments: list[str] | None, option: str = "--set") -> dict[str, 
         require(equals and key.strip(), f"{option} takes KEY=VALUE, got {assignment!r}")
         changes[key.strip()] = _value(value)
     return changes
+
+
+def _labels(assignments: list[str] | None) -> dict[str, str]:
+    labels = {}
+    for assignment in assignments or []:
+        name, _, label = assignment.partition("=")
+        require(name.strip() and label, f"--label takes NAME=YOURS, got {assignment!r}")
+        labels[name.strip()] = label.strip()
+    return labels
 
 
 def _value(text: str | None) -> Any:

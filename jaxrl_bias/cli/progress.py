@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -41,6 +42,33 @@ def showing_progress() -> Iterator[Callable[[Progress], None]]:
         yield show
     finally:
         bar.stop()
+
+
+@contextmanager
+def showing_rules() -> Iterator[Callable[[str, float], None]]:
+    """For `score`: the rule in training, in the place of each experiment's own messages."""
+    log = logging.getLogger("jaxrl_bias")
+    level, console, shown = log.level, Console(stderr=True), set()
+    columns = (
+        bars.BarColumn(),
+        bars.TimeElapsedColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+    )
+    bar = bars.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task("", total=1)
+
+    def show(rule: str, share: float) -> None:
+        bar.update(task, completed=share, description=rule)
+        if bar.disable and rule not in shown:
+            print(f"{share:4.0%}  {rule}", file=sys.stderr, flush=True)
+        shown.add(rule)
+
+    log.setLevel(logging.WARNING)
+    try:
+        with bar:
+            yield show
+    finally:
+        log.setLevel(level)
 
 
 def _plain_lines() -> Callable[[Progress], None]:

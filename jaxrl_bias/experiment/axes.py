@@ -14,6 +14,7 @@ from jaxrl_bias.core.settings import Settings
 Section = dict[str, Any]  # a TOML table of an experiment
 
 MAX_CONFIGURATIONS = 100_000
+TOGETHER = "together"  # `sweep.together = true` pairs a section's lists, and does not cross them
 
 
 class Entry(NamedTuple):
@@ -21,6 +22,7 @@ class Entry(NamedTuple):
     values: list[Any]  # one, unless swept
     swept: bool
     section: str  # where it was written
+    together: bool = False  # it varies in step with the section's other sweeps
 
 
 Entries = dict[str, Entry]  # by lower-case key
@@ -34,9 +36,9 @@ def require_section(value: Any) -> Section:
 def entries_of(section: Any, where: str) -> Entries:
     entries: Entries = {}
 
-    def add(key: str, values: list[Any], swept: bool) -> None:
+    def add(key: str, values: list[Any], swept: bool, together: bool = False) -> None:
         require(key.casefold() not in entries, f"{key} is given twice, or both set and swept")
-        entries[key.casefold()] = Entry(key, values, swept, where)
+        entries[key.casefold()] = Entry(key, values, swept, where, together)
 
     with located(where):
         for key, value in require_section(section).items():
@@ -44,22 +46,23 @@ def entries_of(section: Any, where: str) -> Entries:
                 add(key, [value], swept=False)
                 continue
             require(isinstance(value, dict), "write a sweep as sweep.<setting> = [...]")
-            for name, axis in value.items():
-                with located(f"sweep.{name}"):
-                    add(name, _axis(axis), swept=True)
+            axes, together = _axes(value)
+            for name, values in axes.items():
+                add(name, values, swept=True, together=together)
     return entries
 
 
 def points(entries: Entries) -> Iterator[Entries]:
     """Each combination of the swept values, as entries of one value."""
     require_size(count_points(entries))
-    for values in itertools.product(*(entry.values for entry in entries.values())):
-        chosen = zip(entries.items(), values, strict=True)
-        yield {key: entry._replace(values=[value]) for (key, entry), value in chosen}
+    lengths = _lengths(entries)
+    for places in itertools.product(*map(range, lengths.values())):
+        place = dict(zip(lengths, places, strict=True))
+        yield {k: e._replace(values=[e.values[place[_axis_of(e)]]]) for k, e in entries.items()}
 
 
 def count_points(entries: Entries) -> int:
-    return math.prod(len(entry.values) for entry in entries.values())
+    return math.prod(_lengths(entries).values())
 
 
 def partition(entries: Entries, keys: Iterable[str]) -> tuple[Entries, Entries]:
@@ -77,6 +80,41 @@ def require_size(configurations: int) -> None:
     )
 
 
+def _axis_of(entry: Entry) -> tuple[str, str]:
+    return entry.section, "" if entry.together else entry.key
+
+
+def _lengths(entries: Entries) -> dict[tuple[str, str], int]:
+    return {_axis_of(entry): len(entry.values) for entry in entries.values()}
+
+
+def _axes(sweep: Section) -> tuple[dict[str, list[Any]], bool]:
+    """A sweep's lists by setting, and whether they go together."""
+    axes, together = {}, False
+    for name, given in sweep.items():
+        with located(f"sweep.{name}"):
+            if name.casefold() == TOGETHER and isinstance(given, bool):
+                together = given
+            else:
+                axes[name] = _axis(given)
+    if together:
+        _require_in_step(axes)
+    for name, values in {} if together else axes.items():
+        distinct = set(map(_comparable, values))
+        require(len(distinct) == len(values), f"sweep.{name}: the sweep holds a value twice")
+    return axes, together
+
+
+def _require_in_step(axes: dict[str, list[Any]]) -> None:
+    with located(f"sweep.{TOGETHER}"):
+        kinds = {"name", "type", "rule"} & set(map(str.casefold, axes))
+        require(not kinds, f"{' and '.join(sorted(kinds))} cannot go in step with settings")
+        lengths = ", ".join(f"{name} has {len(values)}" for name, values in axes.items())
+        require(len(set(map(len, axes.values()))) < 2, f"the lists differ in length: {lengths}")
+        rows = [tuple(map(_comparable, row)) for row in zip(*axes.values(), strict=True)]
+        require(len(set(rows)) == len(rows), "the sweep holds a combination twice")
+
+
 def _axis(values: Any) -> list[Any]:
     require(isinstance(values, list | tuple | range), f"expected a list of values, got {values!r}")
     require(len(values), "the sweep is empty")
@@ -85,8 +123,6 @@ def _axis(values: Any) -> list[Any]:
         not any(isinstance(value, Settings) for value in values),
         "sweep names or classes and their settings, not ready-made objects",
     )
-    distinct = set(map(_comparable, values))
-    require(len(distinct) == len(values), "the sweep holds a value twice")
     return list(values)
 
 

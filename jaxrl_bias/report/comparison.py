@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from jaxrl_bias.analysis.compare import UNCLEAR, Verdicts, judge, verdict_words
+from jaxrl_bias.analysis.outside import Outside
 from jaxrl_bias.analysis.reference import Reference
 from jaxrl_bias.analysis.scores import Source, describe_score, direction
 from jaxrl_bias.report.numbers import interval_text, number_text
@@ -66,12 +67,14 @@ def compare(
     window: str = "last_tenth",
     reference: Reference | None = None,
     confidence: float = 0.95,
+    outside: Outside | None = None,
 ) -> Comparison:
     """Compare every agent with the baseline, by default the first, in each task.
 
     `sources` are datasets or results folders. A run's score is its mean of `metric` over `window`:
     "end", "last_tenth" or "all". `reference` gives each task's (low, high) scores, or names a TOML
-    file of them, and adds a comparison across tasks.
+    file of them, and adds a comparison across tasks. `outside` adds scores from elsewhere.
     """
-    each: list[Any] = [s for x in sources for s in (x if isinstance(x, list | tuple) else [x])]
-    return Comparison(**vars(judge(each, metric, baseline, window, reference, confidence)))
+    return Comparison(
+        **vars(judge(sources, metric, baseline, window, reference, confidence, outside))
+    )

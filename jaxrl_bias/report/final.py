@@ -42,7 +42,7 @@ def final_table(dataset: xr.Dataset) -> pd.DataFrame:
             and metric in dataset
             and (metric != "return_rmse" or lacks_rmse(dataset))
         ):
-            columns[metric] = _final_cells(dataset, metric)
+            columns[metric] = final_cells(dataset, metric)
     return pd.DataFrame(columns | {"seeds": _counts(end.seeds), "diverged": _counts(end.diverged)})
 
 
@@ -64,7 +64,7 @@ def _study_table(dataset: xr.Dataset) -> pd.DataFrame:
     return pd.DataFrame(columns | {name: _counts(ns) for name, ns in counts.items()})
 
 
-def _final_cells(dataset: xr.Dataset, metric: str) -> list[str]:
+def final_cells(dataset: xr.Dataset, metric: str) -> list[str]:
     """A figure says so if it lacks runs that did not diverge, or is older than the last record."""
     end, unit, at = ending(dataset), time_axis(dataset), final_records(dataset, metric)
     counts, infinite = dataset[f"{metric}_count"].values[at], infinite_runs(dataset, metric)[at]

@@ -1,14 +1,16 @@
 """Text tables for the terminal, Markdown and LaTeX. A label is never taken for markup."""
 
+import functools
 import math
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import pandas as pd
 from rich.cells import cell_len
 
-_NUMBER = re.compile(r"[-+−\[<]?\.?\d|n/a$|$")
+_NUMBER = re.compile(r"(\* )?[-+−\[<]?\.?\d|n/a$|$")
 _GAP = "  "
 _MARKDOWN_SPECIALS = re.compile(r"[\\`*_<>|&~$#]|(?<=\])\(")  # brackets alone make no link
 _LATEX_ESCAPES = str.maketrans(
@@ -21,8 +23,26 @@ _LATEX_ESCAPES = str.maketrans(
         "|": r"\textbar{}",
         "<": r"\textless{}",
         ">": r"\textgreater{}",
+        "±": r"$\pm$",
+        "−": "$-$",
+        "≤": r"$\le$",
+        "≥": r"$\ge$",
+        "λ": r"$\lambda$",
+    }
+    | {  # pdfLaTeX has Greek only as mathematics, and only the letters that Latin lacks
+        letter: f"$\\{name.capitalize() if letter.isupper() else name}$"
+        for letter in "αβγδεζηθικμνξπρστυφχψωΓΔΘΞΠΣΦΨΩ"
+        for name in [unicodedata.name(letter).split()[-1].lower()]
     }
 )
+_LATEX_MINUS = re.compile(r"(?<![\w}])-(?=\d)")
+# booktabs's rules, or plain ones in a document that does not load it.
+_LATEX_RULES = "".join(rf"\providecommand{{\{n}rule}}{{\hline}}" for n in ("top", "mid", "bottom"))
+_LATEX_WIDTH, _LATEX_ROWS = 76, 40  # that fit a page of the article class
+
+
+class Bold(str):
+    """A cell that stands out. Its frame needs the dtype `object`, or pandas makes it plain."""
 
 
 class Tabulated(ABC):
@@ -41,11 +61,14 @@ class Tabulated(ABC):
         return self._document(_markdown_table, lambda note: f"- {_markdown(note)}")
 
     def to_latex(self) -> str:
-        """Needs no LaTeX package."""
-        return self._document(_latex_table, lambda note: rf"{_latex(note)}\par")
+        """With booktabs's rules. It also compiles without that package."""
+        return f"{_LATEX_RULES}\n" + self._document(_latex_table, lambda n: rf"{_latex(n)}\par")
+
+    def to_text(self, width: float = math.inf) -> str:
+        return self._document(functools.partial(plain_table, width=width), str).rstrip()
 
     def __repr__(self) -> str:
-        return self._document(plain_table, str).rstrip()
+        return self.to_text()
 
     def _document(
         self, show_table: Callable[[str, pd.DataFrame], str], show_note: Callable[[str], str]
@@ -81,7 +104,7 @@ def _width(table: pd.DataFrame) -> int:
 def _lines(table: pd.DataFrame) -> list[str]:
     """The header, a rule and the rows. Columns of numbers are aligned to the right."""
     columns = []
-    for cells in zip(*_rows(table, _one_line), strict=True):
+    for cells in zip(*_rows(table, _one_line, "* {}"), strict=True):
         width, is_numbers = max(map(cell_len, cells)), all(map(_NUMBER.match, cells[1:]))
         padded = ((" " * (width - cell_len(cell)), cell) for cell in cells)
         header, *rest = ("".join(pair if is_numbers else pair[::-1]) for pair in padded)
@@ -90,22 +113,33 @@ def _lines(table: pd.DataFrame) -> list[str]:
 
 
 def _markdown_table(title: str, table: pd.DataFrame) -> str:
-    header, *rows = _rows(table, _markdown)
+    header, *rows = _rows(table, _markdown, "**{}**")
     lines = (f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
     return "\n".join([f"### {_markdown(title)}", "", *lines])
 
 
 def _latex_table(title: str, table: pd.DataFrame) -> str:
-    header, *rows = (" & ".join(row) + r" \\" for row in _rows(table, _latex))
-    opening = [r"\begin{table}[ht]", r"\centering", rf"\caption{{{_latex(title)}}}"]
-    body = [r"\hline", header, r"\hline", *rows, r"\hline"]
+    """One that is too wide or too long for a page comes in several parts."""
+    pages = (table[row : row + _LATEX_ROWS] for row in range(0, len(table), _LATEX_ROWS))
+    first, *rest = (part for page in pages for part in _parts(page, _LATEX_WIDTH))
+    floats = [_latex_float(title, first), *(_latex_float(f"{title} (continued)", p) for p in rest)]
+    return "\n\n".join(floats)
+
+
+def _latex_float(title: str, table: pd.DataFrame) -> str:
+    header, *rows = (" & ".join(row) + r" \\" for row in _rows(table, _latex, r"\textbf{{{}}}"))
+    opening = [r"\begin{table}[htbp]", r"\centering\footnotesize", rf"\caption{{{_latex(title)}}}"]
+    body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     tabular = [rf"\begin{{tabular}}{{{'l' * table.shape[1]}}}", *body, r"\end{tabular}"]
     return "\n".join([*opening, *tabular, r"\end{table}"])
 
 
-def _rows(table: pd.DataFrame, escape: Callable[[str], str]) -> list[list[str]]:
-    """The header, then the rest."""
-    return [list(map(escape, row)) for row in (table.columns, *table.to_numpy())]
+def _rows(table: pd.DataFrame, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+    """The header, then the rest. `bold` is the format of a `Bold` cell."""
+    return [
+        [(bold if isinstance(cell, Bold) else "{}").format(escape(cell)) for cell in row]
+        for row in (table.columns, *table.to_numpy())
+    ]
 
 
 def _markdown(text: str) -> str:
@@ -113,7 +147,7 @@ def _markdown(text: str) -> str:
 
 
 def _latex(text: str) -> str:
-    return _one_line(text).translate(_LATEX_ESCAPES)
+    return _LATEX_MINUS.sub("−", _one_line(text)).translate(_LATEX_ESCAPES)
 
 
 def _one_line(text: str) -> str:

@@ -62,6 +62,22 @@ def swept_names(dataset: xr.Dataset, owner: str | None = None) -> list[str]:
     return [name for name, of in swept_owners(dataset).items() if owner in (None, of)]
 
 
+def tuned_names(dataset: xr.Dataset) -> list[str]:
+    """The agents' settings that were picked by an earlier sweep."""
+    return json.loads(dataset.attrs.get("tuned", "[]"))
+
+
+def swept_by_agent(dataset: xr.Dataset) -> dict[str, dict[str, list[Any]]]:
+    """Each agent's swept settings with their values, in the order of the experiment."""
+    found: dict[str, dict[str, list[Any]]] = {a: {} for a in dataset["agent"].values.tolist()}
+    for name in swept_names(dataset, "agent"):
+        pairs = zip(dataset["agent"].values.tolist(), dataset[name].values.tolist(), strict=True)
+        for agent, value in dict.fromkeys(pairs):
+            if value != "" and not pd.isna(value):
+                found[agent].setdefault(name, []).append(value)
+    return found
+
+
 def infinite_runs(dataset: xr.Dataset, metric: str) -> np.ndarray:
     """How many of the runs in each of a metric's means have an infinite value."""
     counts = dataset[f"{metric}_count"]
@@ -149,7 +165,9 @@ def to_dataset(
     coords |= {name: ("config", values) for name, values in about.items()}
     if "several_starts" in variables:  # a coordinate, so that no selection of variables drops it
         coords["several_starts"] = variables.pop("several_starts")
-    return xr.Dataset(variables, coords, header | dict(attrs))
+    dataset = xr.Dataset(variables, coords, header | dict(attrs))
+    # A selection keeps this, and by it each series keeps its look in a figure.
+    return dataset.assign_attrs(series=json.dumps(swept_by_agent(dataset)))
 
 
 def to_results(dataset: xr.Dataset) -> list[Result]:

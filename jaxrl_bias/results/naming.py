@@ -101,6 +101,21 @@ def start_label(dataset: xr.Dataset, config: int, place: int) -> str:
     return f"mean={value_text(means[start])}" if is_chain else f"start {start}"
 
 
+def state_name(dataset: xr.Dataset, config: int, state: int) -> str:
+    """What a built-in task calls a state; empty if it has only numbers."""
+    env = json.loads(dataset["settings"].values[config]).get("env", {})
+    match env.get("name"):
+        case "chain":
+            return "AB"[state]
+        case "meta_chain":
+            stage, chain = divmod(state, len(env["means"]))
+            return f"{'AB'[stage]} {value_text(env['means'][chain])}"
+        case "grid_world":
+            ends = {0: "start", env["size"] ** 2 - 1: "goal"}
+            return ends.get(state, "({}, {})".format(*divmod(state, env["size"])))
+    return ""
+
+
 def _labels(dataset: xr.Dataset, owner: str, without: Collection[str]) -> list[str]:
     columns = [setting_texts(dataset, owner)]
     for name in swept_names(dataset, owner):

@@ -32,7 +32,7 @@ _LABELS = ("agent", "env", "settings", "fingerprint", "finished_seeds", "restart
 def as_if_run(selected: xr.Dataset) -> xr.Dataset:
     """With seeds selected, what is not kept seed by seed is left out: vector metrics and `q`."""
     has_curves = any(name in selected for name in metric_names(selected))
-    if "diverged_count" in selected and not has_curves:
+    if "diverged_count" in selected and "settings" in selected.coords and not has_curves:
         selected = _with_no_curves(selected)
     dataset = _without_empty_parts(_in_stored_dimensions(selected))
     kept = Seeds.stored(dataset.attrs["kept_seeds"]).array()

@@ -21,7 +21,9 @@ def summary_csv(dataset: xr.Dataset) -> bytes:
     mean, sem, count = np.concatenate(columns, axis=3)
     config, time, metric_index = at = np.nonzero(count)
     about = {
-        name: np.array([_cell(value) for value in dataset[name].values.tolist()], object)[config]
+        name: np.array(
+            [spreadsheet_cell(value) for value in dataset[name].values.tolist()], object
+        )[config]
         for name in ("agent", "env", *swept_names(dataset))
     }
     figures = {
@@ -34,7 +36,7 @@ def summary_csv(dataset: xr.Dataset) -> bytes:
     return pd.DataFrame(about | figures).to_csv(index=False, lineterminator="\n").encode()
 
 
-def _cell(value: object) -> str:
+def spreadsheet_cell(value: object) -> str:
     if isinstance(value, str):  # a spreadsheet must not take a label for a formula
         return f"'{value}" if value.startswith(_FORMULA_STARTS) else value
     return "" if pd.isna(value) else f"{value:.15g}"

@@ -31,6 +31,8 @@ class Rule(Settings):
     defining: ClassVar[tuple[str, ...]] = ("atoms",)
     # Defaults of an agent that were published together with the rule.
     agent_defaults: ClassVar[Mapping[str, Any]] = {}
+    # What `score` tunes, by field: (low, high), or three or more values to choose from.
+    ranges: ClassVar[Mapping[str, Any]] = {}
     # What `target` needs if it is to be more than a plainer rule. An agent that lacks it refuses.
     needs_double: ClassVar[bool] = False  # `selecting` and `evaluating` differ
     needs_actions: ClassVar[bool] = False  # there are several next actions to weigh

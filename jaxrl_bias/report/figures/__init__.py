@@ -1,5 +1,5 @@
-"""Figures of results: three for scripts and notebooks, and the report's."""
+"""Figures of results: four for scripts and notebooks, and the report's."""
 
-from jaxrl_bias.report.figures.plots import plot, plot_map, plot_sweep
+from jaxrl_bias.report.figures.plots import plot, plot_against, plot_map, plot_sweep
 
-__all__ = ["plot", "plot_map", "plot_sweep"]
+__all__ = ["plot", "plot_against", "plot_map", "plot_sweep"]

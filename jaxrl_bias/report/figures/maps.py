@@ -16,9 +16,10 @@ from jaxrl_bias.analysis.scores import merit
 from jaxrl_bias.analysis.sizes import ranked_by
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.report.cautions import figure_cautions
+from jaxrl_bias.report.figures.paper import paper
 from jaxrl_bias.report.figures.selection import (
     MOST_PANELS,
-    agent_numbers,
+    looks,
     showing,
     spread,
 )
@@ -31,7 +32,8 @@ from jaxrl_bias.report.figures.sheet import (
     sheet,
     wrapped,
 )
-from jaxrl_bias.report.figures.style import Look, looks, shade
+from jaxrl_bias.report.figures.style import Look, shade
+from jaxrl_bias.results.dataset import swept_names
 from jaxrl_bias.results.naming import (
     matching,
     metric_title,
@@ -89,8 +91,7 @@ def find_leads(
     in_row, in_column = _entrants(dataset, y), _entrants(dataset, x)
     offered = list(dict.fromkeys(places[config] for config in configs))
     facets = {place: facet(place) for place in spread(offered, MOST_PANELS)}
-    numbers = agent_numbers(dataset)
-    key = looks({str(agents[config]): numbers[config] for config in configs})
+    key = looks(dataset, {str(agents[c]): c for c in configs}, without=swept_names(dataset))
     # One agent's map shows the metric itself, and a contest what it is ranked by.
     cautions = figure_cautions(ranked, ranking if len(key) > 1 else metric, configs, final=True)
     note = " ".join([showing(environments=(len(facets), len(offered))), *cautions]).strip()
@@ -142,9 +143,9 @@ def _paint_leaders(ax: Axes, found: Map, leads: dict[tuple[int, int], Lead]) -> 
     colors = np.ones((len(found.rows), len(found.columns), 4))
     marked: dict[Look, list[tuple[int, int]]] = {}
     for cell, lead in leads.items():
-        color, _, marker = found.looks[lead.agent]
+        color, _, marker, _ = found.looks[lead.agent]
         colors[cell] = to_rgba(color if lead.clear else shade(color, 0.65))
-        mark = Look("white", "none", marker) if lead.clear else Look(color, "none", "x")
+        mark = Look("white", "none", marker, "white") if lead.clear else Look(color, "none", "x")
         marked.setdefault(mark, []).append(cell)
     _paint(ax, colors)
     size = min(6, 80 / max(colors.shape[:2]))
@@ -157,8 +158,8 @@ def _paint_values(ax: Axes, found: Map, leads: dict[tuple[int, int], Lead]) -> N
     values = np.full((len(found.rows), len(found.columns)), np.nan)
     for cell, lead in leads.items():
         values[cell] = lead.value
-    bar = ax.figure.colorbar(_paint(ax, values), ax=ax, fraction=0.2)
-    bar.set_label(metric_title(found.metric), parse_math=False)
+    bar = ax.figure.colorbar(_paint(ax, values), ax=ax, fraction=0.25)
+    bar.set_label(paper().relabel(metric_title(found.metric)), parse_math=False)
 
 
 def _paint(ax: Axes, cells: np.ndarray) -> QuadMesh:

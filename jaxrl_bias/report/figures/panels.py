@@ -9,8 +9,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from jaxrl_bias.analysis.intervals import Estimate
-from jaxrl_bias.report.figures.sheet import NewFigure, legend, set_ticks, set_words, sheet, wrapped
-from jaxrl_bias.report.figures.style import TRUTH, Look, vary
+from jaxrl_bias.report.figures.sheet import (
+    NewFigure,
+    legend_clear_of_data,
+    set_ticks,
+    set_words,
+    sheet,
+    starts_row,
+)
+from jaxrl_bias.report.figures.style import DASHES, TRUTH, Look, shade
 
 _MARKS = 5  # on a curve, to tell it from the others without colour
 _MOST_VECTOR_POINTS = 250  # more are drawn as pixels, or the files grow to megabytes
@@ -23,6 +30,7 @@ class Series(NamedTuple):
     x: np.ndarray | None  # None for a level across the whole panel
     y: Estimate
     separate: bool = False  # points with bars, not a curve with a band
+    x_margin: np.ndarray | None = None
 
 
 class Panel(NamedTuple):
@@ -36,6 +44,7 @@ class Panel(NamedTuple):
     logarithmic: bool = False  # in x
     is_share: bool = False  # y lies between 0 and 1
     cautions: Sequence[str] = ()  # for the note above the figure
+    x_truths: Sequence[float] = ()
 
 
 def draw_rows(
@@ -51,8 +60,9 @@ def draw_rows(
     figure, axes = sheet([len(row) for row in rows], key, new_figure, width, note, share_y)
     for row, row_axes in zip(rows, axes, strict=True):
         for i, (panel, ax) in enumerate(zip(row, row_axes, strict=True)):
-            title = "" if i and panel.title == row[i - 1].title else panel.title
-            y_label = "" if i and panel.y_label == row[i - 1].y_label else panel.y_label
+            left = row[0]._replace(title="", y_label="") if starts_row(ax) else row[i - 1]
+            title = "" if panel.title == left.title else panel.title
+            y_label = "" if panel.y_label == left.y_label else panel.y_label
             _draw(ax, panel._replace(title=title, y_label=y_label))
     return figure
 
@@ -61,18 +71,26 @@ def draw_together(ax: Axes, panels: Sequence[Panel], note: str = "") -> None:
     """Several panels on one axes, with their titles moved into the labels."""
     panel = panels[0]
     if len(panels) > 1:
-        owned = [
-            (f"{one.label}, {own.title} {own.subtitle}".rstrip(), one)
-            for own in panels
+        series = [
+            one._replace(
+                label=f"{one.label}, {own.title} {own.subtitle}".rstrip(),
+                look=_in_panel(one.look, i),
+            )
+            for i, own in enumerate(panels)
             for one in own.series
         ]
-        varied = vary({label: one.look.color for label, one in owned})
-        series = [one._replace(label=label, look=varied[label]) for label, one in owned]
         truths = [truth for own in panels for truth in own.truths]
         panel = panel._replace(title="", subtitle="", series=series, truths=truths)
     _draw(ax, panel)
-    key = _key([panel])
-    legend(ax, key, wrapped(_note(note, panels)), fontsize="small", ncols=1 + len(key) // 12)
+    legend_clear_of_data(ax, _key([panel]), _note(note, panels))
+
+
+def _in_panel(look: Look, number: int) -> Look:
+    """Colour and marker stay the series's own, and the dashes tell its panels apart."""
+    turns, dash = divmod(number, len(DASHES))
+    if look.linestyle == "none":  # points have no dashes, so their shade must
+        return look._replace(color=shade(look.color, 0.8 * number / (number + 2)))
+    return look._replace(color=shade(look.color, 0.8 * turns / (turns + 2)), linestyle=DASHES[dash])
 
 
 def _note(note: str, panels: Sequence[Panel]) -> str:
@@ -81,7 +99,11 @@ def _note(note: str, panels: Sequence[Panel]) -> str:
 
 def _key(panels: Sequence[Panel]) -> dict[str, Look]:
     key = {series.label: series.look for panel in panels for series in panel.series}
-    return key | {"truth": key.get("truth", TRUTH)} if any(p.truths for p in panels) else key
+    return (
+        key | {"truth": key.get("truth", TRUTH)}
+        if any(p.truths or p.x_truths for p in panels)
+        else key
+    )
 
 
 def _draw(ax: Axes, panel: Panel) -> None:
@@ -90,6 +112,8 @@ def _draw(ax: Axes, panel: Panel) -> None:
         _draw_series(ax, series, stagger=i / len(panel.series))
     for truth in set(panel.truths):
         ax.axhline(truth, **TRUTH._asdict(), linewidth=0.8, zorder=1.5)
+    for truth in panel.x_truths:
+        ax.axvline(truth, **TRUTH._asdict(), linewidth=0.8, zorder=1.5)
     _scale_x(ax, panel)
     _scale_y(ax, panel)
 
@@ -108,6 +132,8 @@ def _draw_series(ax: Axes, series: Series, stagger: float) -> None:
     if series.separate or len(x) == 1:
         if not is_dense:
             ax.vlines(x, low, high, color=color, linewidth=0.8)
+        if series.x_margin is not None:
+            ax.hlines(mean, x - series.x_margin, x + series.x_margin, color=color, linewidth=0.8)
         ax.plot(x, mean, **line, markersize=1.8 if is_dense else None, rasterized=is_dense)
     else:
         stride = max(len(x) // _MARKS, 1)

@@ -1,14 +1,15 @@
 """Which configurations a figure shows, in which panel and in which look."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
-from jaxrl_bias.report.figures.style import Look, looks
+from jaxrl_bias.report.figures.style import Look, look
+from jaxrl_bias.results.dataset import swept_by_agent, swept_names
 from jaxrl_bias.results.naming import (
     config_labels,
     matching,
@@ -38,7 +39,7 @@ def select(
     """Configurations that differ only in the settings `without` make one series."""
     configs = matching(dataset, which or {})
     labels, places = config_labels(dataset, without), panel_labels(dataset, without)
-    agents = agent_numbers(dataset)
+    agents = dataset["agent"].values.tolist()
     families = {labels[config]: agents[config] for config in configs}
     offered = list(dict.fromkeys(places[config] for config in configs))
     shown = _share_out(families, MOST_SERIES)
@@ -47,12 +48,32 @@ def select(
         if places[config] in panels and labels[config] in shown:
             panels[places[config]].setdefault(labels[config], []).append(config)
     note = showing(series=(len(shown), len(families)), environments=(len(panels), len(offered)))
-    return Selection({place: own for place, own in panels.items() if own}, looks(shown), note)
+    examples = {labels[config]: config for config in configs}
+    key = looks(dataset, {label: examples[label] for label in shown}, without)
+    return Selection({place: own for place, own in panels.items() if own}, key, note)
 
 
-def agent_numbers(dataset: xr.Dataset) -> list[int]:
-    """By order in the whole experiment, so that an agent has one hue in every figure."""
-    return pd.factorize(dataset["agent"].values)[0].tolist()
+def looks(
+    dataset: xr.Dataset, configs: Mapping[str, int], without: Collection[str]
+) -> dict[str, Look]:
+    """By each one's place in the whole experiment, so that no filter or selection changes it."""
+    whole, swept = json.loads(dataset.attrs.get("series", "{}")), swept_names(dataset, "agent")
+    for agent, axes in swept_by_agent(dataset).items():  # results may have been joined or renamed
+        known = whole.setdefault(agent, {})
+        known |= {n: list(dict.fromkeys([*known.get(n, ()), *own])) for n, own in axes.items()}
+
+    def look_of(config: int) -> Look:
+        agent, rank, size = str(dataset["agent"].values[config]), 0, 1
+        for name, values in whole[agent].items():
+            if (
+                name in swept
+                and name not in without
+                and (own := dataset[name].values[config]) in values
+            ):
+                rank, size = rank * len(values) + values.index(own), size * len(values)
+        return look(list(whole).index(agent), rank, size, is_alone=len(whole) == 1)
+
+    return {label: look_of(config) for label, config in configs.items()}
 
 
 def spread(items: Sequence[T], most: int) -> list[T]:
@@ -66,9 +87,9 @@ def showing(**counts: tuple[int, int]) -> str:
     return f"Showing {' and '.join(cut)}." if cut else ""
 
 
-def _share_out(families: dict[str, int], most: int) -> dict[str, int]:
+def _share_out(families: dict[str, str], most: int) -> dict[str, str]:
     """Families take places in turn, so that one agent's large sweep cannot crowd out the rest."""
-    labels: dict[int, list[str]] = {}
+    labels: dict[str, list[str]] = {}
     for label, family in families.items():
         labels.setdefault(family, []).append(label)
     turns = [families[label] for label in chain(*zip_longest(*labels.values())) if label][:most]

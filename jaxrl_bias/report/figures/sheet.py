@@ -3,16 +3,21 @@
 All words are set as plain text, so a label such as `$x$` or `_a` is shown as it was typed.
 """
 
+import functools
 import math
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis, XAxis
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
+from matplotlib.textpath import text_to_path
 
+from jaxrl_bias.report.figures.paper import paper
 from jaxrl_bias.report.figures.style import FONT_SIZE, INK, Look
 
 T = TypeVar("T")
@@ -21,8 +26,8 @@ NewFigure = Callable[..., Figure]  # `Figure`, or `pyplot.figure` for one that i
 # In inches: the whole sheet's width, the room around each axes, and the parts of a legend.
 FULL_WIDTH, _WIDEST_CELL = 9.6, 4.8
 _LEFT, _RIGHT, _ABOVE, _BELOW = 0.68, 0.14, 0.42, 0.42
-_LETTER, _LINE, _HANDLE = 0.074, 0.19, 0.62
-_MOST_TICKS = 12
+_LETTER, _LINE, _HANDLE = 0.074, 0.19, 0.53
+_NARROWEST_AXES = 1.2
 
 
 def sheet(
@@ -32,35 +37,42 @@ def sheet(
     width: float | None = None,
     note: str = "",
     share_y: bool = False,
+    height: float | None = None,
+    left: float = _LEFT,
 ) -> tuple[Figure, list[list[Axes]]]:
     """A figure with rows of axes of these `lengths`, under a `note` and the legend of `key`.
 
-    With `share_y`, the axes of a row have one scale.
+    With `share_y`, the axes of a row have one scale. A row too long for the paper is folded.
+    `height` is that of each axes, and `left` the room for its labels, in inches.
     """
-    rows, columns = len(lengths), max(lengths)
-    entry = _HANDLE + _LETTER * max(map(len, key), default=0)
-    width = max(width or min(FULL_WIDTH, _WIDEST_CELL * columns), entry)
-    key_rows = math.ceil(len(key) / (width // entry))
-    gap = _RIGHT + (0.06 if share_y else _LEFT)
-    inner_width = (width - _LEFT - _RIGHT + gap) / columns - gap
-    inner_height = min(max(0.75 * inner_width, 1.3), 2.4)
+    gap = _RIGHT + (0.06 if share_y else left)
+    most = max(lengths)
+    if printed := paper().width:
+        most = max(int((printed - left - _RIGHT + gap) / (_NARROWEST_AXES + gap)), 1)
+    folded = [in_rows(range(length), most) for length in lengths]
+    rows, columns = sum(map(len, folded)), max(len(line) for own in folded for line in own)
+    width = printed or width or min(FULL_WIDTH, _WIDEST_CELL * columns)
+    inner_width = (width - left - _RIGHT + gap) / columns - gap
+    inner_height = height or min(max(0.75 * inner_width, 1.3), 2.0 if printed else 2.4)
     grid_height = rows * (_ABOVE + inner_height + _BELOW)
-    note = wrapped(note, width)
-    height = grid_height + _LINE * (key_rows + len(note.splitlines())) + 0.06
+    note, (key_columns, key_lines) = wrapped(note, width), _legend_shape(key, width)
+    height = grid_height + _LINE * (key_lines + len(note.splitlines())) + 0.06
 
     figure = new_figure(figsize=(width, height), layout="none")
     grid = figure.add_gridspec(
         rows,
         columns,
-        left=_LEFT / width,
+        left=left / width,
         right=1 - _RIGHT / width,
         bottom=_BELOW / height,
         top=(grid_height - _ABOVE) / height,
         wspace=gap / inner_width,
         hspace=(_ABOVE + _BELOW) / inner_height,
     )
-    legend(figure, key, note, loc="upper center", ncols=math.ceil(len(key) / max(key_rows, 1)))
-    axes = [[figure.add_subplot(grid[row, i]) for i in range(n)] for row, n in enumerate(lengths)]
+    legend(figure, key, note, width, loc="upper center", ncols=key_columns)
+    lines = enumerate(line for own in folded for line in own)
+    cells = (grid[row, i] for row, line in lines for i in range(len(line)))
+    axes = [[figure.add_subplot(next(cells)) for _ in range(length)] for length in lengths]
     for ax in figure.axes:
         ax.tick_params(labelsize=FONT_SIZE - 0.5, length=2.5, color="#888888", labelcolor=INK)
         ax.locator_params(nbins=6, steps=[1, 2, 5, 10])
@@ -70,28 +82,55 @@ def sheet(
     for first, *others in axes if share_y else []:
         for ax in others:
             ax.sharey(first)
-            ax.tick_params(labelleft=False)
+            ax.tick_params(labelleft=starts_row(ax))
     return figure, axes
+
+
+def starts_row(ax: Axes) -> bool:
+    place = ax.get_subplotspec()
+    return place is None or place.is_first_col()
 
 
 def wrapped(note: str, width: float = _WIDEST_CELL) -> str:
     return textwrap.fill(note, int(width / _LETTER))
 
 
-def legend(owner: Figure | Axes, key: Mapping[str, Look], note: str = "", **placement: Any) -> None:
+def legend(
+    owner: Figure | Axes,
+    key: Mapping[str, Look],
+    note: str = "",
+    width: float = FULL_WIDTH,
+    **placement: Any,
+) -> None:
     if not key and not note:
         return
     handles = [Line2D([], [], **look._asdict()) for look in key.values()]
     box = owner.legend(
-        handles, [""] * len(key), title=note, handlelength=3, columnspacing=1.4, **placement
+        handles, [""] * len(key), title=note, handlelength=2.4, columnspacing=1.2, **placement
     )
     box.get_title().set_parse_math(False)
-    for text, label in zip(box.get_texts(), key, strict=True):
+    for text, label in zip(box.get_texts(), _legend_labels(key, width), strict=True):
         text.set(text=label, parse_math=False)
+
+
+def legend_clear_of_data(ax: Axes, key: Mapping[str, Look], note: str) -> None:
+    """Inside the axes, in room that is made above the data. One too large for that goes beside."""
+    width, height = np.divide(ax.bbox.size, ax.figure.dpi)
+    note, (columns, lines) = wrapped(note, width), _legend_shape(key, width)
+    share = (_LINE * (lines + len(note.splitlines())) + 0.1) / height
+    if share > 0.5:
+        legend(ax, key, note, fontsize=FONT_SIZE, loc="upper left", bbox_to_anchor=(1, 1))
+        return
+    sizes = {"fontsize": FONT_SIZE, "title_fontsize": FONT_SIZE}
+    legend(ax, key, note, width, loc="upper center", ncols=columns, **sizes)
+    scale = ax.yaxis.get_transform()
+    low, high = scale.transform(np.array(ax.get_ylim()))
+    ax.set_ylim(*scale.inverted().transform(np.array([low, low + (high - low) / (1 - share)])))
 
 
 def set_words(ax: Axes, title: str = "", x: str = "", y: str = "", subtitle: str = "") -> None:
     """A title above a subtitle heads its whole row; any other is wrapped to its own axes."""
+    title, x, y, subtitle = map(paper().relabel, (title, x, y, subtitle))
     lines = [title, subtitle] if subtitle else textwrap.wrap(title, _letters_across(ax) + 4)
     if lines:
         ax.set_title("\n".join(lines), parse_math=False)
@@ -101,9 +140,11 @@ def set_words(ax: Axes, title: str = "", x: str = "", y: str = "", subtitle: str
 
 def set_ticks(axis: Axis, ticks: Mapping[float, str]) -> None:
     """Name these places, or every second or third of them if the names would collide."""
-    most = _MOST_TICKS
+    ticks = {place: paper().relabel(name) for place, name in ticks.items()}
     if isinstance(axis, XAxis):
         most = max(_letters_across(axis.axes) // (max(map(len, ticks.values())) + 1), 2)
+    else:
+        most = int(axis.axes.bbox.height / axis.axes.figure.dpi * 72 / FONT_SIZE)
     places = list(ticks)[:: math.ceil(len(ticks) / most)]
     axis.set_ticks(places, [ticks[place] for place in places], parse_math=False)
 
@@ -112,6 +153,26 @@ def in_rows(items: Sequence[T], most: int) -> list[list[T]]:
     """As few rows of at most `most` items as will do, about equally long."""
     length = math.ceil(len(items) / math.ceil(len(items) / most))
     return [list(items[first : first + length]) for first in range(0, len(items), length)]
+
+
+def _legend_labels(key: Mapping[str, Look], width: float) -> list[str]:
+    return [wrapped(paper().relabel(label), width - _HANDLE) for label in key]
+
+
+def _legend_shape(key: Mapping[str, Look], width: float) -> tuple[int, int]:
+    """As many columns as fit in `width`, and the lines of text in the longest."""
+    labels = np.array(_legend_labels(key, width), object)
+    for count in range(len(labels), 0, -1):
+        columns = ["\n".join(column).split("\n") for column in np.array_split(labels, count)]
+        if count == 1 or sum(_HANDLE + max(map(inches, column)) for column in columns) <= width:
+            return count, max(map(len, columns))
+    return 1, 0
+
+
+@functools.lru_cache(maxsize=256)
+def inches(text: str) -> float:
+    font = FontProperties(size=FONT_SIZE)
+    return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0] / 72
 
 
 def _letters_across(ax: Axes) -> int:

@@ -10,8 +10,15 @@ from jaxrl_bias.analysis.intervals import medians
 from jaxrl_bias.report.figures.curves import curve_panels
 from jaxrl_bias.report.figures.panels import Panel, draw_rows
 from jaxrl_bias.report.figures.selection import Selection, select
-from jaxrl_bias.report.figures.sheet import FULL_WIDTH, in_rows, set_ticks, set_words, sheet
-from jaxrl_bias.report.figures.style import PALETTE, TRUTH, Look, ReportFigure, looks
+from jaxrl_bias.report.figures.sheet import (
+    FULL_WIDTH,
+    in_rows,
+    set_ticks,
+    set_words,
+    sheet,
+    starts_row,
+)
+from jaxrl_bias.report.figures.style import PALETTE, TRUTH, Look, ReportFigure, look
 from jaxrl_bias.results.naming import metric_title
 
 # The one-state task's metrics, and the size below which each one's axis is linear.
@@ -59,7 +66,7 @@ def _mse_by_split(dataset: xr.Dataset) -> ReportFigure:
     splits = dataset["split"].values
     samples = len(splits) + 1
     labels = [f"SNR {snr:g}" for snr in dataset["shown_snr"].values]
-    styles = looks({label: i for i, label in enumerate(labels)})
+    styles = {label: look(i) for i, label in enumerate(labels)}
     figure, [[ax]] = sheet([1], styles | {"DE": TRUTH})
     mses = samples * dataset["split_mse"].values
     for label, mse in zip(labels, mses, strict=True):
@@ -113,8 +120,7 @@ def _comparison(dataset: xr.Dataset, configs: dict[str, int], selection: Selecti
             setting, ticks = _setting_axis([label.removeprefix(agent).strip() for label in labels])
             set_ticks(ax.xaxis, dict(enumerate(ticks)))
             ax.set_xlim(-0.5, len(labels) - 0.5)
-            title = agent if row is axes[0] else ""
-            set_words(ax, title, setting, metric_title(metric) if ax is row[0] else "")
+            set_words(ax, agent, setting, metric_title(metric) if starts_row(ax) else "")
     return figure
 
 
@@ -126,12 +132,12 @@ def _course(dataset: xr.Dataset, configs: dict[str, int], selection: Selection) 
     _symmetric_log(row[0], "bias")
     for ax, (agent, labels) in zip(row, families.items(), strict=True):
         for label in labels:
-            look = selection.looks[label]
+            own = selection.looks[label]
             value, low, high = medians(dataset["bias"].values[configs[label]].T)
-            ax.fill_between(steps, low, high, color=look.color, alpha=0.1, linewidth=0)
-            ax.plot(steps, value, **look._asdict(), markevery=max(len(steps) // 5, 1))
+            ax.fill_between(steps, low, high, color=own.color, alpha=0.1, linewidth=0)
+            ax.plot(steps, value, **own._asdict(), markevery=max(len(steps) // 5, 1))
         ax.axhline(0, **TRUTH._asdict(), linewidth=0.8)
-        set_words(ax, agent, "Step", "Bias" if ax is row[0] else "")
+        set_words(ax, agent, "Step", "Bias" if starts_row(ax) else "")
     return figure
 
 

@@ -1,7 +1,7 @@
 """How figures look: type, colours, dashes and markers."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -15,7 +15,10 @@ from matplotlib.rcsetup import cycler
 INK = "#222222"
 # Okabe and Ito's colours for colour-blind readers, with indigo and grey for yellow and black.
 PALETTE = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#332288", "#56B4E9", "#777777")
-DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)))
+DASHES = (
+    "-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)), (0, (2, 2.5)),
+    (0, (4, 1, 1, 1, 1, 1)),
+)  # fmt: skip
 MARKERS = "os^DvPX<>p*h"
 FONT_SIZE = 8.5
 
@@ -38,8 +41,10 @@ _SETTINGS: dict[Any, Any] = {
     "axes.formatter.useoffset": False,
     "legend.frameon": False,
     "lines.linewidth": 1.3,
-    "lines.markersize": 3.5,
+    "lines.markersize": 4,
+    "lines.markeredgewidth": 0.8,
     "pdf.fonttype": 42,  # publishers refuse the default, Type 3
+    "savefig.dpi": 300,
     "svg.fonttype": "none",  # the browser sets the text, in whatever script it is
     "svg.hashsalt": "jaxrl_bias",  # the same results give the same file
 }
@@ -60,6 +65,7 @@ class Look(NamedTuple):
     color: str
     linestyle: Any = "-"
     marker: str = ""
+    markerfacecolor: str = "none"  # hollow, so that a marker hides nothing
 
 
 TRUTH = Look(INK, (0, (3, 2)))
@@ -74,29 +80,22 @@ def styled() -> Iterator[None]:
         yield
 
 
-def looks(families: Mapping[str, int]) -> dict[str, Look]:
-    """A look for each label. A numbered family has one hue, unless it is alone and large."""
-    found = vary({label: PALETTE[family % len(PALETTE)] for label, family in families.items()})
-    if len(set(families.values())) > 1 or len(found) <= _MOST_SHADES:
-        return found
-    ramp = mpl.colormaps["viridis"](np.linspace(0, 0.9, len(found)))
-    return {
-        label: look._replace(color=to_hex(color))
-        for (label, look), color in zip(found.items(), ramp, strict=True)
-    }
+class StyledFigure(Figure):
+    """Is saved with our fonts and resolution, wherever the user saves it."""
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with styled():
+            super().savefig(*arguments, **options)
 
 
-def vary(hues: Mapping[str, str]) -> dict[str, Look]:
-    """Tell apart the labels of one hue by shade, dash and marker."""
-    found: dict[str, Look] = {}
-    for label, hue in hues.items():
-        alike = [other for other in hues if hues[other] == hue]
-        rank = alike.index(label)
-        lightness = np.linspace(-0.2, 0.4, len(alike))[rank] if len(alike) > 1 else 0
-        first_marker = PALETTE.index(hue) if hue in PALETTE else len(found)
-        marker = MARKERS[(first_marker + rank) % len(MARKERS)]
-        found[label] = Look(shade(hue, lightness), DASHES[rank % len(DASHES)], marker)
-    return found
+def look(family: int, rank: int = 0, size: int = 1, is_alone: bool = False) -> Look:
+    """Of one among a family's `size` series. They share a hue, unless they are many and alone."""
+    place = rank / max(size - 1, 1)
+    color = shade(PALETTE[family % len(PALETTE)], 0.6 * place - 0.2 if size > 1 else 0)
+    if is_alone and size > _MOST_SHADES:
+        color = to_hex(mpl.colormaps["viridis"](0.9 * place))
+    dash = DASHES[(family // len(PALETTE) + rank) % len(DASHES)]
+    return Look(color, dash, MARKERS[(family + rank) % len(MARKERS)])
 
 
 def shade(color: str, lightness: float) -> str:

@@ -1,5 +1,8 @@
 """The learnt Q(s, a) of a small MDP beside Q*."""
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 import xarray as xr
 
@@ -7,9 +10,11 @@ from jaxrl_bias.analysis.final import estimate
 from jaxrl_bias.analysis.intervals import Estimate
 from jaxrl_bias.report.cautions import figure_cautions
 from jaxrl_bias.report.figures.panels import Panel, Series
+from jaxrl_bias.report.figures.paper import paper
 from jaxrl_bias.report.figures.selection import Selection
 from jaxrl_bias.report.figures.style import INK, Look
 from jaxrl_bias.results.dataset import TABLE
+from jaxrl_bias.results.naming import state_name
 
 _MOST_NAMED = 25
 
@@ -20,19 +25,27 @@ def value_panels(dataset: xr.Dataset, selection: Selection) -> list[Panel]:
     panels, cautions = [], figure_cautions(dataset, TABLE, selection.configs())
     for place, own in selection.panels.items():
         tables = {label: learnt.at(configs[0]) for label, configs in own.items()}
-        truth = truths[next(iter(own.values()))[0]]
+        config = next(iter(own.values()))[0]
+        truth, names = truths[config], functools.partial(_state_name, dataset, config)
         if np.isfinite(truth).any():
-            panels.append(_panel(place, tables, truth, selection.looks)._replace(cautions=cautions))
+            panels.append(
+                _panel(place, tables, truth, selection.looks, names)._replace(cautions=cautions)
+            )
     return panels
 
 
 def _panel(
-    title: str, tables: dict[str, Estimate], truth: np.ndarray, looks: dict[str, Look]
+    title: str,
+    tables: dict[str, Estimate],
+    truth: np.ndarray,
+    looks: dict[str, Look],
+    name: Callable[[int], str],
 ) -> Panel:
     legal = np.isfinite(truth)
     states, actions = np.nonzero(legal)
     if np.ptp(states) == 0:
         x, widths, x_label, named = actions, np.ones(len(actions)), "Action", actions
+        name = str
     else:  # a state's actions share the room about its number
         widths = 0.84 / legal.sum(1)[states]
         x = states - 0.42 + widths * (legal.cumsum(1)[legal] - 0.5)
@@ -46,5 +59,12 @@ def _panel(
     ends = (x[:, None] + widths[:, None] * [-0.5, 0.5, np.nan]).ravel()
     levels = Estimate(truth[legal].repeat(3), *np.full((2, len(ends)), np.nan))
     series.append(Series("Q*", Look(INK), ends, levels))
-    ticks = {float(n): str(n) for n in named} if len(named) <= _MOST_NAMED else None
+    ticks = {float(n): name(n) for n in named.tolist()} if len(named) <= _MOST_NAMED else None
     return Panel(title, x_label, "Q(s, a)", series, ticks=ticks)
+
+
+def _state_name(dataset: xr.Dataset, config: int, place: int) -> str:
+    """The user's label for "state <number>", or else the task's own name, or else the number."""
+    state = int(dataset["state"].values[place])
+    label = paper().relabel(key := f"state {state}")
+    return label if label != key else state_name(dataset, config, state) or str(state)

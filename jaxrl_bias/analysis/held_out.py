@@ -1,0 +1,61 @@
+"""Tuning and judging in one sweep: half of its seeds pick the winners, and half measure them."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+import xarray as xr
+
+from jaxrl_bias.analysis.best import find_winners
+from jaxrl_bias.analysis.sizes import size_name
+from jaxrl_bias.core.errors import require
+from jaxrl_bias.results.dataset import (
+    swept_names,
+    swept_owners,
+    time_axis,
+    to_dataset,
+    to_results,
+    tuned_names,
+)
+from jaxrl_bias.results.naming import config_labels, setting_title
+from jaxrl_bias.results.subsets import as_if_run
+
+FEWEST_SEEDS = 4  # two for each half
+
+
+def held_out(dataset: xr.Dataset, metric: str, window: str) -> xr.Dataset:
+    """The runs of each agent's best setting, on the seeds that had no part in picking it."""
+    swept, half = swept_names(dataset, "agent"), dataset.sizes["seed"] // 2
+    require(dataset.attrs["complete"], "the sweep is unfinished; run it again to finish it")
+    require(
+        2 * half >= FEWEST_SEEDS,
+        f"picking a setting on some seeds and judging it on others takes {FEWEST_SEEDS} or more",
+    )
+    needed = [name for name in (metric, size_name(metric), "diverged") if name in dataset]
+    tuning = as_if_run(dataset[[*dict.fromkeys(needed), "recorded"]].isel(seed=slice(half)))
+    winners = find_winners(tuning, metric, window)
+    chosen = set(zip(winners["env"], winners["label"], strict=True))
+    won = [
+        pair in chosen for pair in zip(dataset["env"].values, config_labels(dataset), strict=True)
+    ]
+    judged = as_if_run(dataset.isel(config=won, seed=slice(half, None)))
+    return judged.drop_vars(swept).assign_attrs(
+        swept=json.dumps(
+            {n: owner for n, owner in swept_owners(dataset).items() if n not in swept}
+        ),
+        tuned=json.dumps([*tuned_names(dataset), *map(setting_title, swept)]),
+    )
+
+
+def side_by_side(datasets: Sequence[xr.Dataset], names: dict[str, str]) -> xr.Dataset:
+    """The configurations of results on the same seeds, as one dataset. `names` renames tasks."""
+    results = [
+        replace(result, label=replace(result.label, env=names[result.label.env]))
+        for dataset in datasets
+        for result in to_results(dataset)
+    ]
+    first = datasets[0]
+    shared = ("name", "kind", "versions", "device", "seeds", "complete")
+    tuned = dict.fromkeys(name for dataset in datasets for name in tuned_names(dataset))
+    attrs = {key: first.attrs[key] for key in shared} | {"tuned": json.dumps(list(tuned))}
+    return to_dataset(results, time_axis(first), swept_owners(first), attrs)
