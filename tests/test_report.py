@@ -44,7 +44,10 @@ def test_the_page_is_self_contained_and_labels_stay_text(tmp_path):
     assert files == {
         ".written.json",
         "report.html",
-        *(f"figures/{name}" for name in ("mine.txt", "overview.pdf", "overview.svg")),
+        *(
+            f"figures/{name}"
+            for name in ("mine.txt", "overview.pdf", "overview.png", "overview.svg")
+        ),
     }
     (image,) = map(base64.b64decode, re.findall('base64,(.*?)"', page))
     assert image == (tmp_path / "figures" / "overview.svg").read_bytes()

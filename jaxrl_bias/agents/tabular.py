@@ -101,6 +101,12 @@ class Tabular(Agent):
     ) -> Array:
         return state.values[observation, action]
 
+    def value(
+        self, state: TabularState, env: Environment, observation: Array, action: Array
+    ) -> Array:
+        # From the row that acting has read. Another read of the values would make XLA copy them.
+        return self._acting(state, observation)[action]
+
     def table(self, state: TabularState, env: Environment) -> Array:
         return state.values.swapaxes(1, 2)
 
@@ -143,7 +149,8 @@ class Tabular(Agent):
 
     def _acting(self, state: TabularState, observation: Array) -> Array:
         # Since a cell was written, the rule may have adapted, or a hook changed its values.
-        if self.rule.overrides("observe") or self.overrides("after_step"):
+        has_adapted = self.rule.overrides("observe") and self.rule.overrides("act")
+        if has_adapted or self.overrides("after_step") or state.acting is None:
             return jax.vmap(self.rule.act)(state.values[observation])
         return state.acting[observation]
 

@@ -47,19 +47,20 @@ def _matrix(agent: str, given: ArrayLike, tasks: list[str]) -> np.ndarray:
 
 def _read(path: str | os.PathLike[str]) -> pd.DataFrame:
     try:
-        return pd.read_csv(
+        rows = pd.read_csv(
             Path(path).expanduser(),
             sep=None,
             engine="python",
             encoding="utf-8-sig",
             dtype=str,
             keep_default_na=False,
-            index_col=False,
+            header=None,  # so that a row with too many cells is an error
         )
     except UnicodeDecodeError:
         raise UserError("is not UTF-8 text; save it as CSV UTF-8") from None
     except (OSError, TypeError, ValueError, csv.Error) as error:
         raise UserError(f"cannot be read as CSV: {error}") from None
+    return rows[1:].set_axis(rows.iloc[0], axis=1)
 
 
 def _checked(frame: pd.DataFrame) -> pd.DataFrame:

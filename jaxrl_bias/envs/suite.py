@@ -6,6 +6,7 @@ A released task never changes, since scores must stay comparable. A new one gets
 from typing import Annotated, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from msgspec import Meta
 
@@ -30,14 +31,11 @@ class SuiteTask(Finite):
     def tables(self) -> Tables:
         tables = self.own_tables()
         missing = np.maximum(np.subtract(self.padded_shape, tables.probability.shape), 0)
-        return jax.tree.map(lambda x: np.pad(x, [(0, n) for n in missing[: x.ndim]]), tables)
+        return jax.tree.map(lambda x: jnp.pad(x, [(0, n) for n in missing[: x.ndim]]), tables)
 
     def prepare(self) -> Solved:
         solved = super().prepare()
         return solved.replace(successors=np.arange(solved.spaces.shape[0], dtype=np.int32))
-
-    def _checked_tables(self) -> Tables:
-        return self.tables()  # made in NumPy, from settings that are all static
 
 
 class Both(SuiteTask):
@@ -105,7 +103,7 @@ class Noise(Both):
 
 
 class Skew(Both):
-    """Gambles whose usual reward has the wrong sign."""
+    """Gambles whose worth lies in their rare rewards."""
 
     name = "suite/skew-v1"
     skewed = True
@@ -143,7 +141,7 @@ class Random(SuiteTask):
             part._replace(next_state=part.next_state + i * states, start=part.start / count)
             for i, part in enumerate(parts)
         ]
-        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *moved)
+        return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *moved)
 
 
 TASKS = {

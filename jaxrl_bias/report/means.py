@@ -12,7 +12,7 @@ from jaxrl_bias.analysis.scores import Source, describe_score
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.report.labels import Labels, relabeller
 from jaxrl_bias.report.numbers import margin_text
-from jaxrl_bias.report.tables import Bold, Tabulated
+from jaxrl_bias.report.tables import PAGE_LETTERS, Bold, Tabulated
 from jaxrl_bias.results.naming import value_text
 from jaxrl_bias.results.summary import spreadsheet_cell
 
@@ -20,6 +20,7 @@ from jaxrl_bias.results.summary import spreadsheet_cell
 @dataclass(frozen=True, repr=False, eq=False)
 class Table(Means, Tabulated):
     relabel: Callable[[str], str] = str
+    latex_letters = PAGE_LETTERS
 
     def tables(self) -> dict[str, pd.DataFrame]:
         rows = list(self.cells.itertuples())

@@ -20,7 +20,7 @@ from jaxrl_bias.report.final import final_cells
 from jaxrl_bias.report.labels import Labels, relabeller
 from jaxrl_bias.report.means import Table, runs_csv
 from jaxrl_bias.report.page import write_page
-from jaxrl_bias.report.tables import Bold, Tabulated
+from jaxrl_bias.report.tables import PAGE_LETTERS, Bold, Tabulated
 from jaxrl_bias.results.directory import Directory
 from jaxrl_bias.results.naming import value_text
 
@@ -32,6 +32,7 @@ class ScoreSheet(Standings, Tabulated):
     budget: Budget
     seconds: dict[str, float]  # of training, by rule; NaN where it is not known
     remarks: list[str]  # on the user's own rules
+    latex_letters = PAGE_LETTERS
 
     def tables(self) -> dict[str, pd.DataFrame]:
         tables = {f"Ranking by {describe_score(m, RANKED[m])}": self._ranking(m) for m in RANKED}

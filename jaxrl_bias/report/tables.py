@@ -6,6 +6,7 @@ import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import ClassVar
 
 import pandas as pd
 from rich.cells import cell_len
@@ -38,7 +39,7 @@ _LATEX_ESCAPES = str.maketrans(
 _LATEX_MINUS = re.compile(r"(?<![\w}])-(?=\d)")
 # booktabs's rules, or plain ones in a document that does not load it.
 _LATEX_RULES = "".join(rf"\providecommand{{\{n}rule}}{{\hline}}" for n in ("top", "mid", "bottom"))
-_LATEX_WIDTH, _LATEX_ROWS = 76, 40  # that fit a page of the article class
+PAGE_LETTERS, _PAGE_ROWS = 76, 40  # that fit on a page of LaTeX's article class
 
 
 class Bold(str):
@@ -49,6 +50,7 @@ class Tabulated(ABC):
     """A finding that shows itself as tables, with notes on how to read them."""
 
     remarks: list[str]
+    latex_letters: ClassVar[float] = math.inf  # a wider table is split between its columns
 
     @abstractmethod
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -62,7 +64,8 @@ class Tabulated(ABC):
 
     def to_latex(self) -> str:
         """With booktabs's rules. It also compiles without that package."""
-        return f"{_LATEX_RULES}\n" + self._document(_latex_table, lambda n: rf"{_latex(n)}\par")
+        show_table = functools.partial(_latex_table, width=self.latex_letters)
+        return f"{_LATEX_RULES}\n" + self._document(show_table, lambda note: rf"{_latex(note)}\par")
 
     def to_text(self, width: float = math.inf) -> str:
         return self._document(functools.partial(plain_table, width=width), str).rstrip()
@@ -118,10 +121,10 @@ def _markdown_table(title: str, table: pd.DataFrame) -> str:
     return "\n".join([f"### {_markdown(title)}", "", *lines])
 
 
-def _latex_table(title: str, table: pd.DataFrame) -> str:
+def _latex_table(title: str, table: pd.DataFrame, width: float) -> str:
     """One that is too wide or too long for a page comes in several parts."""
-    pages = (table[row : row + _LATEX_ROWS] for row in range(0, len(table), _LATEX_ROWS))
-    first, *rest = (part for page in pages for part in _parts(page, _LATEX_WIDTH))
+    pages = (table[row : row + _PAGE_ROWS] for row in range(0, len(table), _PAGE_ROWS))
+    first, *rest = (part for page in pages for part in _parts(page, width))
     floats = [_latex_float(title, first), *(_latex_float(f"{title} (continued)", p) for p in rest)]
     return "\n\n".join(floats)
 
