@@ -1,7 +1,8 @@
 # make demo                        set up, run the demo, and say where its report is
+# make score RULE=mine:Rule        rank your rule among the built-in ones; ARGS=--quick for a first look
 # make meta_chain SEEDS=100000     any file in experiments/; also STEPS, EPISODES, OUT and ARGS
 # make check-device                is this GPU or TPU right, and how fast? Under eight minutes
-# make test | lint | bench | test-learning
+# make test | test-slow | lint | bench | test-learning
 # make test-floors                 some of the tests, on the oldest libraries that are allowed
 # make test-h100 | launches        the programs, compiled for an H100 on Linux with no GPU at hand
 # make test-bundled                every experiment, shortened; test-bundled-both, on each JAX supported
@@ -32,7 +33,7 @@ OPTIONS = $(if $(SEEDS),--seeds "$(SEEDS)") $(if $(STEPS),--steps "$(STEPS)") \
 	$(if $(EPISODES),--episodes "$(EPISODES)") $(if $(OUT),--out "$(OUT)") $(ARGS)
 FOR_H100 = JAX_PLATFORMS=cpu PYTHONPATH="$(VENV)/plugin" $(PY)
 
-.PHONY: help setup setup-envpool check-device launches test test-h100 test-floors test-learning test-bundled test-bundled-both lint bench $(EXPERIMENTS)
+.PHONY: help setup setup-envpool check-device launches score test test-slow test-h100 test-floors test-learning test-bundled test-bundled-both lint bench $(EXPERIMENTS)
 
 help:
 	@sed -n 's/^# \{0,1\}//p' Makefile
@@ -43,15 +44,21 @@ $(EXPERIMENTS): setup
 
 $(ON_ENVPOOL): setup-envpool
 
+score: setup
+	@$(PY) -m jaxrl_bias score $(RULE) $(if $(OUT),--out "$(OUT)") $(ARGS)
+
 test: setup
 	$(PY) -m pytest -n 2 $(ARGS)
+
+test-slow: setup
+	$(PY) -m pytest -n 2 -m slow $(ARGS)
 
 test-floors:
 	$(PYTHON) -m venv .venv-floors
 	.venv-floors/bin/python -m pip install --quiet uv pytest pytest-xdist
 	.venv-floors/bin/uv pip install --quiet --python .venv-floors --resolution lowest-direct --editable .
 	.venv-floors/bin/jaxrl-bias run --help >/dev/null
-	.venv-floors/bin/python -m pytest -n 2 $(patsubst %,tests/test_%.py,formats own_files report selections studies) \
+	.venv-floors/bin/python -m pytest -n 2 -m '' $(patsubst %,tests/test_%.py,formats own_files report selections studies) \
 		tests/test_processes.py::test_a_run_ends_with_a_table_and_a_report_and_compiles_only_once
 
 test-h100: $(STAMP)-plugin

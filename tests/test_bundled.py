@@ -18,6 +18,7 @@ SHORTENED = {
     "dm_control": "--seeds 2 --steps 1020 --set records=1",
     "ebql_controls": "--seeds 8 --steps 600",
     "estimators": "--seeds 1000",
+    "hopper": "--steps 1020 --set records=1",
     "minatar": "--seeds 4 --steps 5100 --set records=2",
     "mujoco": "--seeds 2 --steps 1020 --set records=1",
     "pendulum": "--steps 1100",

@@ -62,7 +62,9 @@ def test_dqn_solves_the_manuals_gymnasium_class(installed, write, spawn):
 
 
 def test_the_tutorials_rule_runs_unchanged_in_tables_dqn_and_sac(installed, write, spawn):
-    assert "baseline" in follow("docs/tutorial.md", installed, write, spawn)
+    output = follow("docs/tutorial.md", installed, write, spawn)
+    assert "baseline" in output and "Cautious against each rule" in output
+    assert "Winning settings" in output and Path("results/score/report.html").exists()
     assert len(Path("cautious.py").read_text().splitlines()) <= 10
     assert Path("bias.pdf").stat().st_size
     bias = jb.load("results/idea")["bias_mean"].isel(config=slice(1, None), episode=-1)

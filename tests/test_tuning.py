@@ -178,3 +178,9 @@ def test_confirmation_runs_the_users_rule_in_a_folder_of_its_own(tmp_path, monke
     confirmation = jb.run(found.experiment, report=False)
     assert confirmation["seed"].values.tolist() == [3, 4, 5]
     assert (tmp_path / "results/shift_confirmation/results.nc").exists()
+
+
+def test_the_confirming_experiment_says_which_settings_won():
+    found = best(by_epsilon({0.1: 1, 0.2: 3, 0.4: 2}))
+    again = Experiment(**tomllib.loads(found.experiment.to_toml()))
+    assert expand(again).options.tuned == {"QL": ["epsilon"]}

@@ -30,7 +30,13 @@ from jaxrl_bias.experiment.axes import Section
 from jaxrl_bias.experiment.document import Experiment
 from jaxrl_bias.experiment.precedence import DEFAULTS, keep_only, subsection
 from jaxrl_bias.experiment.seeds import Seeds
-from jaxrl_bias.results.dataset import infinite_runs, swept_names, time_axis, tuned_names
+from jaxrl_bias.results.dataset import (
+    infinite_runs,
+    swept_by_agent,
+    swept_names,
+    time_axis,
+    tuned_names,
+)
 from jaxrl_bias.results.directory import EXPERIMENT
 from jaxrl_bias.results.migration import legacy_note
 from jaxrl_bias.results.naming import config_labels, panel_labels, setting_title, value_text
@@ -85,6 +91,15 @@ def pick(
 def find_winners(dataset: xr.Dataset, metric: str, window: str) -> pd.DataFrame:
     """A row for each environment and agent, with the `label` of its best setting."""
     return _winners(_candidates(dataset, metric, window), metric, 1)
+
+
+def tuned_after(dataset: xr.Dataset) -> dict[str, list[str]]:
+    """By agent: the settings that have been tuned, once this sweep's winners are picked too."""
+    earlier = tuned_names(dataset)
+    return {
+        agent: list(dict.fromkeys([*earlier.get(agent, ()), *map(setting_title, swept)]))
+        for agent, swept in swept_by_agent(dataset).items()
+    }
 
 
 def _candidates(dataset: xr.Dataset, metric: str, window: str) -> pd.DataFrame:
@@ -221,7 +236,7 @@ def _confirmation(dataset: xr.Dataset, winners: pd.DataFrame, seeds: Seeds) -> E
     changes: Section = {
         "name": f"{name}_again" if name == folder.name else name,
         "seeds": str(seeds),
-        "tuned": [*tuned_names(dataset), *map(setting_title, swept_names(dataset, "agent"))],
+        "tuned": tuned_after(dataset),
     }
     if "name" in map(str.casefold, subsection(tuning.document, ("env", "sweep"))):
         changes["env.sweep.name"] = envs

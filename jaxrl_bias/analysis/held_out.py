@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import xarray as xr
 
-from jaxrl_bias.analysis.best import find_winners
+from jaxrl_bias.analysis.best import find_winners, tuned_after
 from jaxrl_bias.analysis.sizes import size_name
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.results.dataset import (
@@ -17,7 +17,7 @@ from jaxrl_bias.results.dataset import (
     to_results,
     tuned_names,
 )
-from jaxrl_bias.results.naming import config_labels, setting_title
+from jaxrl_bias.results.naming import config_labels
 from jaxrl_bias.results.subsets import as_if_run
 
 FEWEST_SEEDS = 4  # two for each half
@@ -43,7 +43,7 @@ def held_out(dataset: xr.Dataset, metric: str, window: str) -> xr.Dataset:
         swept=json.dumps(
             {n: owner for n, owner in swept_owners(dataset).items() if n not in swept}
         ),
-        tuned=json.dumps([*tuned_names(dataset), *map(setting_title, swept)]),
+        tuned=json.dumps(tuned_after(dataset)),
     )
 
 
@@ -56,6 +56,6 @@ def side_by_side(datasets: Sequence[xr.Dataset], names: dict[str, str]) -> xr.Da
     ]
     first = datasets[0]
     shared = ("name", "kind", "versions", "device", "seeds", "complete")
-    tuned = dict.fromkeys(name for dataset in datasets for name in tuned_names(dataset))
-    attrs = {key: first.attrs[key] for key in shared} | {"tuned": json.dumps(list(tuned))}
+    tuned = {agent: own for dataset in datasets for agent, own in tuned_names(dataset).items()}
+    attrs = {key: first.attrs[key] for key in shared} | {"tuned": json.dumps(tuned)}
     return to_dataset(results, time_axis(first), swept_owners(first), attrs)

@@ -96,7 +96,7 @@ def _own_entries(datasets: Mapping[str, xr.Dataset], metric: str, window: str) -
     tasks: dict[str, str] = {}  # the names of earlier sources' tasks, by their settings
     pooled, old_keys = [], _keys_of_format_1(datasets.values())
     for source, dataset in datasets.items():
-        found, taken = {}, set(tasks.values())
+        found, taken, picked = {}, set(tasks.values()), tuned_names(dataset)
         for panel, label, scores, (env, agent, settings) in zip(
             panel_labels(dataset),
             config_labels(dataset),
@@ -106,7 +106,7 @@ def _own_entries(datasets: Mapping[str, xr.Dataset], metric: str, window: str) -
         ):
             stored = json.loads(settings)
             key, own = _task_key(stored, old_keys.get(env)) or panel, stored.get("agent", {})
-            tuned = {name: own[name] for name in tuned_names(dataset) if name in own}
+            tuned = {name: own[name] for name in picked.get(agent, ()) if name in own}
             found[key] = tasks.get(key, f"{panel} ({source})" if panel in taken else panel)
             pooled.append((source, Entry(found[key], env, label, agent, scores, tuned)))
         tasks |= found

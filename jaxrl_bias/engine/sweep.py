@@ -141,7 +141,7 @@ class Sweep:
             "complete": int(not self.work_left()),
             "identity": self.digest,
             "curves_megabytes": self.grid.options.curves_megabytes,
-            "tuned": json.dumps(self.grid.options.tuned),
+            "tuned": json.dumps(self.grid.options.tuned or {}),
         }
         swept = {column: owner for (owner, _), column in self._columns.items()}
         dataset = to_dataset(results or self.results, self.groups[0].schedule.unit, swept, attrs)

@@ -64,7 +64,7 @@ class Options(Settings):
     memory_gigabytes: Positive | None = None  # of each device; by default, most of what is free
     checkpoint_seconds: NonNegative | None = None  # by default, as often as costs 2% of the time
     keep_parameters: bool = False
-    tuned: tuple[str, ...] = ()  # the settings that `best` picked, for a table to show
+    tuned: dict[str, list[str]] | None = None  # by agent: what `best` picked, for a table to show
 
 
 class Kind(NamedTuple):

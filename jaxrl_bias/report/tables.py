@@ -39,7 +39,7 @@ _LATEX_ESCAPES = str.maketrans(
 _LATEX_MINUS = re.compile(r"(?<![\w}])-(?=\d)")
 # booktabs's rules, or plain ones in a document that does not load it.
 _LATEX_RULES = "".join(rf"\providecommand{{\{n}rule}}{{\hline}}" for n in ("top", "mid", "bottom"))
-PAGE_LETTERS, _PAGE_ROWS = 76, 40  # that fit on a page of LaTeX's article class
+PAGE_LETTERS, _PAGE_ROWS = 76, 50  # that fit on a page of LaTeX's article class
 
 
 class Bold(str):
@@ -122,19 +122,27 @@ def _markdown_table(title: str, table: pd.DataFrame) -> str:
 
 
 def _latex_table(title: str, table: pd.DataFrame, width: float) -> str:
-    """One that is too wide or too long for a page comes in several parts."""
+    """One too wide for a page is folded, and one too long goes on in a further float."""
     pages = (table[row : row + _PAGE_ROWS] for row in range(0, len(table), _PAGE_ROWS))
-    first, *rest = (part for page in pages for part in _parts(page, width))
-    floats = [_latex_float(title, first), *(_latex_float(f"{title} (continued)", p) for p in rest)]
-    return "\n\n".join(floats)
+    parts = [part for page in pages for part in _parts(page, width)]
+    count = max(_PAGE_ROWS // (len(parts[0]) + 2), 1)
+    return "\n\n".join(
+        _latex_float(title + " (continued)" * bool(first), parts[first : first + count], width)
+        for first in range(0, len(parts), count)
+    )
 
 
-def _latex_float(title: str, table: pd.DataFrame) -> str:
+def _latex_float(title: str, parts: list[pd.DataFrame], width: float) -> str:
+    kind = "table*" if max(map(_width, parts)) > 0.6 * width else "table"  # across two columns
+    opening = [rf"\begin{{{kind}}}[htp]", r"\centering", rf"\caption{{{_latex(title)}}}"]
+    tabulars = "\n\\par\\medskip\n".join(map(_latex_tabular, parts))
+    return "\n".join([*opening, r"\footnotesize", tabulars, rf"\end{{{kind}}}"])
+
+
+def _latex_tabular(table: pd.DataFrame) -> str:
     header, *rows = (" & ".join(row) + r" \\" for row in _rows(table, _latex, r"\textbf{{{}}}"))
-    opening = [r"\begin{table}[htbp]", r"\centering\footnotesize", rf"\caption{{{_latex(title)}}}"]
     body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
-    tabular = [rf"\begin{{tabular}}{{{'l' * table.shape[1]}}}", *body, r"\end{tabular}"]
-    return "\n".join([*opening, *tabular, r"\end{table}"])
+    return "\n".join([rf"\begin{{tabular}}{{{'l' * table.shape[1]}}}", *body, r"\end{tabular}"])
 
 
 def _rows(table: pd.DataFrame, escape: Callable[[str], str], bold: str) -> list[list[str]]:

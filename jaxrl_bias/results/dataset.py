@@ -62,9 +62,9 @@ def swept_names(dataset: xr.Dataset, owner: str | None = None) -> list[str]:
     return [name for name, of in swept_owners(dataset).items() if owner in (None, of)]
 
 
-def tuned_names(dataset: xr.Dataset) -> list[str]:
-    """The agents' settings that were picked by an earlier sweep."""
-    return json.loads(dataset.attrs.get("tuned", "[]"))
+def tuned_names(dataset: xr.Dataset) -> dict[str, list[str]]:
+    """By agent: the settings that an earlier sweep picked."""
+    return json.loads(dataset.attrs.get("tuned", "{}"))
 
 
 def swept_by_agent(dataset: xr.Dataset) -> dict[str, dict[str, list[Any]]]:

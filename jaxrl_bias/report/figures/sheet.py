@@ -26,8 +26,9 @@ NewFigure = Callable[..., Figure]  # `Figure`, or `pyplot.figure` for one that i
 # In inches: the whole sheet's width, the room around each axes, and the parts of a legend.
 FULL_WIDTH, _WIDEST_CELL = 9.6, 4.8
 _LEFT, _RIGHT, _ABOVE, _BELOW = 0.68, 0.14, 0.42, 0.42
-_LETTER, _LINE, _HANDLE = 0.074, 0.19, 0.53
+_LETTER, _LINE, _HANDLE = 0.074, 0.165, 0.53
 _NARROWEST_AXES = 1.2
+_LEGEND_SPACING: dict[str, Any] = {"handlelength": 2.4, "columnspacing": 1.2, "labelspacing": 0.3}
 
 
 def sheet(
@@ -56,7 +57,7 @@ def sheet(
     inner_height = height or min(max(0.75 * inner_width, 1.3), 2.0 if printed else 2.4)
     grid_height = rows * (_ABOVE + inner_height + _BELOW)
     note, (key_columns, key_lines) = wrapped(note, width), _legend_shape(key, width)
-    height = grid_height + _LINE * (key_lines + len(note.splitlines())) + 0.06
+    height = grid_height + _LINE * (key_lines + len(note.splitlines())) + 0.1
 
     figure = new_figure(figsize=(width, height), layout="none")
     grid = figure.add_gridspec(
@@ -76,7 +77,7 @@ def sheet(
     for ax in figure.axes:
         ax.tick_params(labelsize=FONT_SIZE - 0.5, length=2.5, color="#888888", labelcolor=INK)
         ax.locator_params(nbins=6, steps=[1, 2, 5, 10])
-        ax.locator_params("x", nbins=6 if inner_width > 1.5 else 4)
+        ax.locator_params("x", nbins=6 if inner_width > 1.9 else 4)
         ax.xaxis.set_label_coords(0.5, -0.25 / inner_height)
         ax.yaxis.set_label_coords(-0.5 / inner_width, 0.5)
     for first, *others in axes if share_y else []:
@@ -105,24 +106,23 @@ def legend(
     if not key and not note:
         return
     handles = [Line2D([], [], **look._asdict()) for look in key.values()]
-    box = owner.legend(
-        handles, [""] * len(key), title=note, handlelength=2.4, columnspacing=1.2, **placement
-    )
+    box = owner.legend(handles, [""] * len(key), title=note, **_LEGEND_SPACING, **placement)
     box.get_title().set_parse_math(False)
     for text, label in zip(box.get_texts(), _legend_labels(key, width), strict=True):
         text.set(text=label, parse_math=False)
 
 
 def legend_clear_of_data(ax: Axes, key: Mapping[str, Look], note: str) -> None:
-    """Inside the axes, in room that is made above the data. One too large for that goes beside."""
-    width, height = np.divide(ax.bbox.size, ax.figure.dpi)
+    """Inside the axes, in room that is made above the data. One too large for that goes above."""
+    width, height = _size(ax)
     note, (columns, lines) = wrapped(note, width), _legend_shape(key, width)
     share = (_LINE * (lines + len(note.splitlines())) + 0.1) / height
-    if share > 0.5:
-        legend(ax, key, note, fontsize=FONT_SIZE, loc="upper left", bbox_to_anchor=(1, 1))
+    options = {"fontsize": FONT_SIZE, "title_fontsize": FONT_SIZE, "ncols": columns}
+    if share > 0.6:
+        above = 0.5, 1 + _ABOVE / 2 / height
+        legend(ax, key, note, width, loc="lower center", bbox_to_anchor=above, **options)
         return
-    sizes = {"fontsize": FONT_SIZE, "title_fontsize": FONT_SIZE}
-    legend(ax, key, note, width, loc="upper center", ncols=columns, **sizes)
+    legend(ax, key, note, width, loc="upper center", **options)
     scale = ax.yaxis.get_transform()
     low, high = scale.transform(np.array(ax.get_ylim()))
     ax.set_ylim(*scale.inverted().transform(np.array([low, low + (high - low) / (1 - share)])))
@@ -131,7 +131,7 @@ def legend_clear_of_data(ax: Axes, key: Mapping[str, Look], note: str) -> None:
 def set_words(ax: Axes, title: str = "", x: str = "", y: str = "", subtitle: str = "") -> None:
     """A title above a subtitle heads its whole row; any other is wrapped to its own axes."""
     title, x, y, subtitle = map(paper().relabel, (title, x, y, subtitle))
-    lines = [title, subtitle] if subtitle else textwrap.wrap(title, _letters_across(ax) + 4)
+    lines = [title, subtitle] if subtitle else textwrap.wrap(title, int(_size(ax)[0] / _LETTER) + 4)
     if lines:
         ax.set_title("\n".join(lines), parse_math=False)
     ax.set_xlabel(x, parse_math=False)
@@ -141,10 +141,11 @@ def set_words(ax: Axes, title: str = "", x: str = "", y: str = "", subtitle: str
 def set_ticks(axis: Axis, ticks: Mapping[float, str]) -> None:
     """Name these places, or every second or third of them if the names would collide."""
     ticks = {place: paper().relabel(name) for place, name in ticks.items()}
+    width, height = _size(axis.axes)
     if isinstance(axis, XAxis):
-        most = max(_letters_across(axis.axes) // (max(map(len, ticks.values())) + 1), 2)
+        most = max(int(width / (max(map(inches, ticks.values())) + _LETTER)), 2)
     else:
-        most = int(axis.axes.bbox.height / axis.axes.figure.dpi * 72 / FONT_SIZE)
+        most = int(height * 72 / FONT_SIZE)
     places = list(ticks)[:: math.ceil(len(ticks) / most)]
     axis.set_ticks(places, [ticks[place] for place in places], parse_math=False)
 
@@ -175,5 +176,6 @@ def inches(text: str) -> float:
     return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0] / 72
 
 
-def _letters_across(ax: Axes) -> int:
-    return int(ax.bbox.width / ax.figure.dpi / _LETTER)
+def _size(ax: Axes) -> np.ndarray:
+    """Its width and height in inches."""
+    return np.divide(ax.bbox.size, ax.figure.dpi)
