@@ -58,6 +58,28 @@ def test_a_setting_is_picked_on_half_the_seeds_and_measured_on_the_rest():
         jb.table(sweep.isel(seed=slice(3)))
 
 
+def test_each_task_of_an_environment_has_its_own_winner():
+    sweep = dataset(*[
+        runs("EBQL", [abs(members - std)] * 4, swept={"members": members, "std": std})
+        for std in (2, 3)
+        for members in (2, 3)
+    ])  # fmt: skip
+    assert jb.table(sweep).cells["mean"].tolist() == [0, 0]
+    with pytest.raises(jb.UserError, match="not known whether more x is better"):
+        jb.table(dataset(result("A", swept={"members": 2}, x=np.ones((4, 1)))), metric="x")
+
+
+@pytest.mark.parametrize("score", [-100, 100])
+def test_a_single_published_figure_neither_leads_nor_unseats_the_leader(two_tasks, score):
+    cells = jb.table(two_tasks, outside={"Paper": [[score, score]]}).cells
+    assert cells.query("task == 'grid' and leads")["agent"].tolist() == ["B"]
+
+
+def test_a_label_leaves_other_agents_names_whole(two_tasks):
+    table = jb.table(two_tasks, outside={"A": [[1, 1]]}, labels={"A": "Ours"})
+    assert table.tables().popitem()[1]["agent"].tolist() == ["Ours", "B", "C", "A (outside)"]
+
+
 def test_an_agent_that_lost_runs_says_so_and_does_not_lead():
     lost = runs("A", [0, 0.1, NAN], diverged=[[0], [0], [1]])
     table = jb.table(dataset(lost, runs("B", [5, 6, 7]), runs("C", [9, 10.1, 11])))
@@ -124,6 +146,7 @@ def test_a_file_of_scores_is_read_as_people_save_it(two_tasks, tmp_path, text):
         ('agent,task,score\nX,chain,"3,250"', "'3,250' is not a number"),
         ("agent,task,score\nX,chain,3,250", "cannot be read as CSV"),
         ("agent,task,score\n,chain,1", "a row has no agent"),
+        ("agent,task,seed,step,score\nX,chain,0,1,1\nX,chain,0,2,1", "a seed has several rows"),
     ],
 )
 def test_a_bad_file_of_scores_is_explained(two_tasks, tmp_path, text, message):
@@ -140,7 +163,7 @@ def test_a_matrix_of_the_wrong_shape_is_explained(two_tasks):
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 @pytest.mark.parametrize("preamble", [r"\usepackage{booktabs}", ""])
 def test_latex_compiles_and_fits_the_page(preamble, tmp_path):
-    labels = ["[a]_5% & \\b|<", "λ=−1, Δ×ε≥é", *(f"agent {i}" for i in range(45))]
+    labels = ["[a]_5% & \\b|<", "λ=−1, Δ×ε≥é ϵ≈∞", *(f"agent {i}" for i in range(45))]
     scores = np.random.default_rng(0).normal(-1234, 1, (len(labels), 9, 3))
     each = [runs(labels[i], scores[i, j], f"task_{j}") for i, j in np.ndindex(scores.shape[:2])]
     body = jb.table(dataset(*each)).to_latex()
@@ -187,6 +210,11 @@ def test_a_figure_has_its_printed_width_and_holds_all_its_words(sweep, width, in
     box, legend = figure.get_tightbbox(), figure.legends[0].get_window_extent()
     assert box.x0 >= 0 and box.x1 <= inches and box.y1 <= figure.get_figheight()
     assert not any(legend.overlaps(ax.get_tightbbox()) for ax in figure.axes)
+
+
+def test_nine_panels_fit_a_column():
+    nine = dataset(*[result("QL", swept={"std": std}, bias=around(0, 1)) for std in range(9)])
+    assert jb.plot(nine, "bias", width="column").get_figheight() < 9
 
 
 def test_labels_rename_whole_names_wherever_they_stand(sweep):

@@ -102,17 +102,32 @@ def test_a_subclass_inherits_ranges_except_for_the_fields_that_it_changes():
         ranges = {"Members": (2, 50)}  # noqa: RUF012
 
     both = {"caution": Range(0, 2), "members": Choice([2, 5, 10])}
-    assert rule_space(Mine, 3) == rule_space(Repeats, 3) == both
-    assert rule_space(Three, 3) == {"caution": Range(0, 2)}
-    assert rule_space(Wide, 3) == {"members": Choice([2, 10, 50])}
-    assert rule_space(Maxmin, 2) == {"members": Choice([2, 5])}
+    assert rule_space(Mine, False) == rule_space(Repeats, False) == both
+    assert rule_space(Three, False) == {"caution": Range(0, 2)}
+    assert rule_space(Wide, False) == {"members": Choice([2, 10, 50])}
+    assert rule_space(Maxmin, True) == {"members": Choice([2, 10])}
+
+
+def test_version_1_fixes_what_the_built_in_rules_try():
+    sizes, drop = {"members": Choice([2, 5, 10])}, {"drop": Range(0, 5)}
+    tqc = drop | {"members": Choice([2]), "atoms": Choice([10])}
+    sooner = {"observe_after": 200, "observe_every": 100, "observe_window": 500}
+    assert {name: rule_space(cls, False) for name, cls in RULES.items()} == {
+        **{name: {} for name in ("ql", "dql")},
+        **dict.fromkeys(("ebql", "averaged", "maxmin", "redq", "adaptive_ebql"), sizes),
+        **{name: {"inverse_temperature": Range(1, 100)} for name in ("softmax", "mellowmax")},
+        "weighted_double": {"c": Range(0.1, 10)},
+        "pessimistic": sizes | {"pessimism": Range(0, 1)},
+        "tqc": tqc,
+        "adaptive_tqc": tqc | {name: Choice([steps]) for name, steps in sooner.items()},
+    }
 
 
 def test_settings_that_contradict_each_other_cost_no_budget():
     class Split(EBQL):
         split = 3
 
-    points = candidates(Split, {}, PARTS["tables"], rule_space(Split, 3), 8)
+    points = candidates(Split, {}, PARTS["tables"], rule_space(Split, False), 8)
     assert len(points) == 8 and {point["members"] for point in points} == {5, 10}
 
 
@@ -120,18 +135,22 @@ def test_an_objects_own_values_are_not_tuned_and_its_label_is_not_a_built_in_one
     mine, *rivals = entrants([EBQL(members=25)], QUICK, "0:4")
     section = mine.experiments["tables"].document["agents"]["EBQL (yours)"]
     assert section["members"] == 25 and "members" not in section["sweep"]
+    assert "as they were given" in mine.remarks[0]
+    labelled, plain, *_ = entrants([{"Five": EBQL(members=5)}, Mine()], QUICK, "0:4")
+    assert labelled.experiments["tables"].document["agents"]["Five"]["members"] == 5
+    assert "caution" in plain.experiments["tables"].document["agents"]["Mine"]["sweep"]
     assert "EBQL" in [rival.label for rival in rivals]
 
 
 def test_the_user_is_told_what_holds_a_rule_back():
     class Late(Rule):
-        gain: float = 0.1
+        drop: float = 0.1
 
         def observe(self, bias):
             return self
 
     untuned, late = entrants([Late], QUICK, "0:4")[0].remarks
-    assert "Late's gain was not tuned" in untuned and "step 25,000" in late
+    assert "Late's drop was not tuned" in untuned and "step 25,000" in late
     assert not entrants([Mine], QUICK, "0:4")[0].remarks
 
 
@@ -173,6 +192,14 @@ def test_lists_that_go_together_are_paired_and_still_crossed_with_other_sections
     found = points_of(together=True, members=[3, 3, 9], split=[1, 2, 1])
     assert found == [(e, *pair) for e in (0, 1) for pair in [(3, 1), (3, 2), (9, 1)]]
     assert len(points_of(together=False, members=[3, 9], split=[1, 2])) == 8
+
+
+def test_an_agent_that_takes_only_some_of_the_lists_runs_each_setting_once():
+    sweep = {"together": True, "epsilon": [0.1, 0.1, 0.2], "members": [2, 5, 2]}
+    experiment = jb.Experiment(
+        steps=1, env="chain", defaults={"sweep": sweep}, agents={"QL": {}, "EBQL": {}}
+    )
+    assert [c.label for c in expand(experiment).configurations] == ["QL"] * 2 + ["EBQL"] * 3
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from jaxrl_bias.core.text import listing
 
 UNCLEAR = "no clear difference"
 UNTESTED = "too few shared seeds"
+_LEFT_OUT_OF = "means and differences, and count as losses in P"
 FEW_SEEDS = 30  # with fewer, intervals lean on the scores being roughly normal
 
 
@@ -55,7 +56,7 @@ def judge(
     differences = differences_from_first(tasks, metric, 1 - confidence)
     notes = [
         *_method_notes(differences, metric, confidence),
-        *pool_notes(datasets.values(), entries, metric),
+        *pool_notes(datasets.values(), entries, metric, _LEFT_OUT_OF),
     ]
     compared = {first.task for first, *_ in tasks}
     if skipped := listing(entry.task for entry in entries if entry.task not in compared):

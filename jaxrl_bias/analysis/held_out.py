@@ -7,6 +7,7 @@ from dataclasses import replace
 import xarray as xr
 
 from jaxrl_bias.analysis.best import find_winners, tuned_after
+from jaxrl_bias.analysis.scores import direction
 from jaxrl_bias.analysis.sizes import size_name
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.results.dataset import (
@@ -17,26 +18,29 @@ from jaxrl_bias.results.dataset import (
     to_results,
     tuned_names,
 )
-from jaxrl_bias.results.naming import config_labels
+from jaxrl_bias.results.naming import config_labels, panel_labels
 from jaxrl_bias.results.subsets import as_if_run
-
-FEWEST_SEEDS = 4  # two for each half
 
 
 def held_out(dataset: xr.Dataset, metric: str, window: str) -> xr.Dataset:
-    """The runs of each agent's best setting, on the seeds that had no part in picking it."""
+    """The runs of each agent's best setting in each task, on the seeds that had no part in picking it."""
     swept, half = swept_names(dataset, "agent"), dataset.sizes["seed"] // 2
-    require(dataset.attrs["complete"], "the sweep is unfinished; run it again to finish it")
-    require(
-        2 * half >= FEWEST_SEEDS,
-        f"picking a setting on some seeds and judging it on others takes {FEWEST_SEEDS} or more",
-    )
+    obstacles = {
+        "the sweep is unfinished": not dataset.attrs["complete"],
+        "picking on some seeds and judging on others takes 4 or more": half < 2,
+        f"it is not known whether more {metric} is better": direction(metric) is None,
+    }
+    for obstacle, holds in obstacles.items():
+        require(not holds, f"no best setting can be picked: {obstacle}. Use --each-setting")
     needed = [name for name in (metric, size_name(metric), "diverged") if name in dataset]
     tuning = as_if_run(dataset[[*dict.fromkeys(needed), "recorded"]].isel(seed=slice(half)))
-    winners = find_winners(tuning, metric, window)
+    # With no experiment to write, the tasks of one environment need not share a winner.
+    winners = find_winners(
+        tuning.assign_coords(env=("config", panel_labels(tuning))), metric, window
+    )
     chosen = set(zip(winners["env"], winners["label"], strict=True))
     won = [
-        pair in chosen for pair in zip(dataset["env"].values, config_labels(dataset), strict=True)
+        pair in chosen for pair in zip(panel_labels(dataset), config_labels(dataset), strict=True)
     ]
     judged = as_if_run(dataset.isel(config=won, seed=slice(half, None)))
     return judged.drop_vars(swept).assign_attrs(

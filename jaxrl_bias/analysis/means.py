@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxrl_bias.analysis.compare import differences_from_first
+from jaxrl_bias.analysis.compare import UNCLEAR, differences_from_first
 from jaxrl_bias.analysis.held_out import held_out
 from jaxrl_bias.analysis.intervals import mean_estimate
 from jaxrl_bias.analysis.outside import Outside
@@ -70,17 +70,18 @@ def tabulate(
         if swept_names(dataset, "agent") and not each_setting:
             datasets[name] = held_out(dataset, metric, window)
             notes.append(
-                f"Each agent has its best setting on the first half of the seeds, and is measured "
-                f"on the others, {datasets[name].attrs['seeds']}."
+                "In each task, an agent has its best setting on the first half of the seeds, and "
+                f"is measured on the others, {datasets[name].attrs['seeds']}."
             )
     entries = pool(datasets, metric, window, outside)
     leaders = _leaders(entries, metric)
     if leaders:
+        best = "the least mean size" if direction(metric) == "nearer zero" else "the best mean"
         notes.append(
-            "Bold or starred: the best mean, and any that is not clearly worse, by differences "
-            "that hold together at 95%."
+            f"Bold or starred: {best}, and any that is not clearly worse, by differences that hold "
+            "together at 95%. A cell with only one run, or with some missing, takes no part."
         )
-    notes += pool_notes(datasets.values(), entries, metric)
+    notes += pool_notes(datasets.values(), entries, metric, "means")
     cells = pd.DataFrame(_cell(e) | {"leads": (e.task, e.label) in leaders} for e in entries)
     runs = pd.concat(map(_runs, entries), ignore_index=True)
     return Means(metric, window, cells, runs, list(dict.fromkeys(notes)))
@@ -110,13 +111,13 @@ def _runs(entry: Entry) -> pd.DataFrame:
 
 
 def _leaders(entries: Sequence[Entry], metric: str) -> set[tuple[str, str]]:
-    """As (task, label). An agent with missing runs cannot lead, since its mean flatters it."""
-    whole = [e for e in entries if len(e.scores.merits) and np.isfinite(e.scores.merits).all()]
+    """As (task, label). Missing runs flatter a mean, and a single run has no interval."""
+    whole = [e for e in entries if len(e.scores.merits) > 1 and np.isfinite(e.scores.merits).all()]
     tasks = [sorted(own, key=lambda e: -e.scores.merits.mean()) for own in by_task(whole).values()]
     if direction(metric) and any(rivals for _, *rivals in tasks):
         with suppress(UserError):  # there are too few seeds to test any difference
             differences = differences_from_first(tasks, metric, 0.05)
-            close = differences[differences["verdict"] != "worse"]
+            close = differences[differences["verdict"] == UNCLEAR]
             firsts = {(first.task, first.label) for first, *_ in tasks}
             return firsts | set(zip(close["task"], close["agent"], strict=True))
     return set()

@@ -71,8 +71,11 @@ def _checked(frame: pd.DataFrame) -> pd.DataFrame:
         sorted(found) == sorted(_COLUMNS),
         f"needs one column each of agent, task and score, and has {', '.join(frame.columns)}",
     )
-    rows = frame[_COLUMNS].astype(object).fillna("").map(lambda cell: str(cell).strip())
-    rows = rows[(rows != "").any(axis=1)]
+    cells = frame.astype(object).fillna("").map(lambda cell: str(cell).strip())
+    rows = cells[(cells[_COLUMNS] != "").any(axis=1)]
+    if "seed" in rows:  # as in a file of learning curves
+        is_repeat = rows.duplicated(["agent", "task", "seed"]) & (rows["seed"] != "")
+        require(not is_repeat.any(), "a seed has several rows; give one score for each run")
     require(len(rows), "holds no scores")
     require((rows[["agent", "task"]] != "").all(axis=None), "a row has no agent, or no task")
     return rows.assign(score=rows["score"].map(_number))

@@ -55,9 +55,12 @@ def by_task(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
 
 
 def pool_notes(
-    datasets: Iterable[xr.Dataset], entries: Sequence[Entry], metric: str
+    datasets: Iterable[xr.Dataset], entries: Sequence[Entry], metric: str, lacking: str
 ) -> Iterator[str]:
-    """Every way in which these scores rest on less than all that was planned."""
+    """Every way in which these scores rest on less than all that was planned.
+
+    `lacking` is what a diverged run is left out of.
+    """
     if unfinished := sum(entry.scores.unfinished for entry in entries):
         yield f"Unfinished runs are left out: {unfinished:,} of them."
     if cut := [e.scores for e in entries if len(e.scores.seeds) < e.scores.finished]:
@@ -66,7 +69,7 @@ def pool_notes(
             "curves were kept. Raise curves_megabytes in the experiment to keep more."
         )
     if diverged := listing(str(entry) for entry in entries if entry.scores.diverged_in_all):
-        effect = " They are left out of means and differences, and count as losses in P."
+        effect = f" They are left out of {lacking}."
         yield f"Runs diverged in {diverged}.{'' if metric == 'diverged' else effect}"
     if missing := _counted(entries, lambda s: np.isnan(s.values) & ~s.diverged):
         yield f"Runs with no {metric} in the window are left out, in: {missing}."

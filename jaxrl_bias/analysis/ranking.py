@@ -57,26 +57,36 @@ def rank(rules: Mapping[str, Sequence[Trials]]) -> tuple[pd.DataFrame, pd.DataFr
 
     A rule's rank is a span: all the places that the rules which it ties with could push it to.
     """
-    values = np.array([np.mean([task.winner for task in own]) for own in rules.values()])
-    resampled = np.array([np.mean(list(map(_resampled, own)), 0) for own in rules.values()])
-    seeds = len(next(iter(rules.values()))[0].winner)
-
-    def margin(samples: np.ndarray, risk: float) -> np.ndarray:
-        errors = samples.std(-1, ddof=1) * np.sqrt(seeds / (seeds - 1))
-        return Estimate(0, errors, seeds).margin(risk)
-
-    gaps = values[:, None] - values
-    is_clear = np.abs(gaps) > margin(resampled[:, None] - resampled, RISK / (len(rules) - 1))
-    beats = pd.DataFrame(np.sign(gaps).astype(int) * is_clear, list(rules), list(rules))
+    scores, beats = _estimate(*_mean_scores(rules)), contests(rules, RISK)
+    margins = scores.margin(RISK)
     ranking = pd.DataFrame({
         "rule": list(rules),
-        "score": values,
-        "low": values - margin(resampled, RISK),
-        "high": values + margin(resampled, RISK),
+        "score": scores.value,
+        "low": scores.value - margins,
+        "high": scores.value + margins,
         "best_rank": 1 + (beats < 0).sum(axis=1).to_numpy(),
         "worst_rank": len(rules) - (beats > 0).sum(axis=1).to_numpy(),
     })  # fmt: skip
     return ranking.sort_values("score", ascending=False, kind="stable", ignore_index=True), beats
+
+
+def contests(rules: Mapping[str, Sequence[Trials]], risk: float) -> pd.DataFrame:
+    """1, 0 or −1 for each pair. `risk` is shared among one rule's rivals."""
+    values, resampled, seeds = _mean_scores(rules)
+    gaps = _estimate(values[:, None] - values, resampled[:, None] - resampled, seeds)
+    is_clear = np.abs(gaps.value) > gaps.margin(risk / (len(rules) - 1))
+    return pd.DataFrame(np.sign(gaps.value).astype(int) * is_clear, list(rules), list(rules))
+
+
+def _mean_scores(rules: Mapping[str, Sequence[Trials]]) -> tuple[np.ndarray, np.ndarray, int]:
+    """Over tasks: [rules], the same [rules, RESAMPLES], and the number of judging seeds."""
+    values = np.array([np.mean([task.winner for task in own]) for own in rules.values()])
+    resampled = np.array([np.mean(list(map(_resampled, own)), 0) for own in rules.values()])
+    return values, resampled, len(next(iter(rules.values()))[0].winner)
+
+
+def _estimate(values: np.ndarray, resampled: np.ndarray, seeds: int) -> Estimate:
+    return Estimate(values, resampled.std(-1, ddof=1) * np.sqrt(seeds / (seeds - 1)), seeds)
 
 
 def _gains(dataset: xr.Dataset, metric: str) -> dict[str, np.ndarray]:

@@ -1,19 +1,18 @@
 """From every rule's runs on the suite to where each one stands."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import pandas as pd
 import xarray as xr
 
-from jaxrl_bias.analysis.compare import judge
 from jaxrl_bias.analysis.held_out import held_out, side_by_side
-from jaxrl_bias.analysis.ranking import RANKED, Trials, rank, trials
-from jaxrl_bias.core.errors import UserError
+from jaxrl_bias.analysis.ranking import RANKED, RISK, Trials, contests, rank, trials
 from jaxrl_bias.envs.suite import TASKS, short_name
 from jaxrl_bias.results.subsets import as_if_run
+
+OUTCOMES = {1: "win", 0: "tie", -1: "loss"}
 
 
 class Tuned(NamedTuple):
@@ -56,7 +55,7 @@ def standings(rules: Mapping[str, Sequence[dict[str, Tuned]]], scored: list[str]
         )
         winners = [part.winners for own in parts.values() for part in own]
         runs = found.runs[metric] = side_by_side(winners, {t: short_name(t) for t in TASKS})
-        found.verdicts[metric] = _verdicts(runs, metric, scored)
+        found.verdicts[metric] = _verdicts(tried, scored)
         found.scores[metric] = pd.concat(
             [
                 pd.DataFrame(
@@ -75,14 +74,15 @@ def standings(rules: Mapping[str, Sequence[dict[str, Tuned]]], scored: list[str]
     return found
 
 
-def _verdicts(runs: xr.Dataset, metric: str, scored: list[str]) -> pd.DataFrame:
-    """`compare`'s, with each scored rule as the baseline, and told from that rule's side."""
-    rows = []
-    for rule in scored:
-        with suppress(UserError):  # all its runs diverged
-            for row in judge([runs], metric, rule, RANKED[metric]).differences.itertuples():
-                verdict = {"worse": "win", "better": "loss"}.get(row.verdict, "tie")
-                rows.append(
-                    (rule, row.agent, row.task, "diverged" if row.diverged_pairs else verdict)
-                )
+def _verdicts(tried: Mapping[str, dict[str, Trials]], scored: list[str]) -> pd.DataFrame:
+    """All of one rule's verdicts hold together."""
+    tasks, rows = list(next(iter(tried.values()))), []
+    for task in tasks:
+        beats = contests({label: [own[task]] for label, own in tried.items()}, RISK / len(tasks))
+        rows += [
+            (rule, rival, short_name(task), OUTCOMES[beats.at[rule, rival]])
+            for rule in scored
+            for rival in tried
+            if rival != rule
+        ]
     return pd.DataFrame(rows, columns=["rule", "rival", "task", "verdict"])

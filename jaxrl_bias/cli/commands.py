@@ -161,7 +161,7 @@ def report(folder: Folder, width: WidthOption = None, labels: LabelsOption = Non
     from jaxrl_bias.results import store
 
     dataset, folder = store.load(folder), store.results_file(folder).parent
-    with on_paper(_value(width), _labels(labels)):
+    with on_paper(_value(width), _labels(labels), dataset["agent"].values.tolist()):
         write_report(dataset, folder)
     _show(dataset, folder, True)
 
@@ -241,7 +241,7 @@ def plot(
     os.environ.setdefault("MPLBACKEND", "agg")
     from jaxrl_bias.report.figures.plots import plot_any
 
-    options = _changes(where, "--where") | {"width": _value(width), "labels": _labels(labels)}
+    options = {"width": _value(width), "labels": _labels(labels)} | _changes(where, "--where")
     plot_any(folder, metric, against, **options).savefig(out)
 
 
@@ -350,7 +350,7 @@ def _changes(assignments: list[str] | None, option: str = "--set") -> dict[str, 
 def _labels(assignments: list[str] | None) -> dict[str, str]:
     labels = {}
     for assignment in assignments or []:
-        name, _, label = assignment.partition("=")
+        name, _, label = assignment.rpartition("=")  # a name may be "EBQL members=10"
         require(name.strip() and label, f"--label takes NAME=YOURS, got {assignment!r}")
         labels[name.strip()] = label.strip()
     return labels

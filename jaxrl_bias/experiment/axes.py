@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,14 +55,14 @@ def entries_of(section: Any, where: str) -> Entries:
 def points(entries: Entries) -> Iterator[Entries]:
     """Each combination of the swept values, as entries of one value."""
     require_size(count_points(entries))
-    lengths = _lengths(entries)
-    for places in itertools.product(*map(range, lengths.values())):
-        place = dict(zip(lengths, places, strict=True))
+    axes = _places(entries)
+    for places in itertools.product(*axes.values()):
+        place = dict(zip(axes, places, strict=True))
         yield {k: e._replace(values=[e.values[place[_axis_of(e)]]]) for k, e in entries.items()}
 
 
 def count_points(entries: Entries) -> int:
-    return math.prod(_lengths(entries).values())
+    return math.prod(map(len, _places(entries).values()))
 
 
 def partition(entries: Entries, keys: Iterable[str]) -> tuple[Entries, Entries]:
@@ -84,8 +84,16 @@ def _axis_of(entry: Entry) -> tuple[str, str]:
     return entry.section, "" if entry.together else entry.key
 
 
-def _lengths(entries: Entries) -> dict[tuple[str, str], int]:
-    return {_axis_of(entry): len(entry.values) for entry in entries.values()}
+def _places(entries: Entries) -> dict[tuple[str, str], Sequence[int]]:
+    """Along each axis. An agent that takes only some of the lists in step may find repeats."""
+    places: dict[tuple[str, str], Sequence[int]] = {}
+    for entry in entries.values():
+        axis = _axis_of(entry)
+        places[axis] = range(len(entry.values))
+        if entry.together:
+            lists = (map(_comparable, e.values) for e in entries.values() if _axis_of(e) == axis)
+            places[axis] = list({row: i for i, row in enumerate(zip(*lists, strict=True))}.values())
+    return places
 
 
 def _axes(sweep: Section) -> tuple[dict[str, list[Any]], bool]:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxrl_bias.core.digests import digest
 from jaxrl_bias.core.errors import located, require
 from jaxrl_bias.core.settings import field_values
@@ -29,12 +31,12 @@ class Budget(NamedTuple):
     name: str
     parts: tuple[str, ...]
     candidates: int  # a power of two
-    shapes: int  # the most values of a setting that is compiled for each, such as `members`
+    ends_only: bool  # of a range of whole numbers, such as `members`
     seeds: int  # half of them tune, and half judge
 
 
-WHOLE = Budget("whole", ("tables", "network"), candidates=32, shapes=3, seeds=64)
-QUICK = Budget("quick", ("tables",), candidates=8, shapes=2, seeds=32)
+WHOLE = Budget("whole", ("tables", "network"), candidates=32, ends_only=False, seeds=64)
+QUICK = Budget("quick", ("tables",), candidates=8, ends_only=True, seeds=32)
 
 
 class Entrant(NamedTuple):
@@ -71,9 +73,9 @@ def _entrant(label: str | None, rule: Any, budget: Budget, seeds: str) -> Entran
     code_folder, rule = _with_folder(rule)
     with user_code.modules_from(code_folder):
         cls = read_class(Entry("rule", [_class_of(rule)], False, "score"), RULES, Rule)
-        fields = field_values(rule) if isinstance(rule, Rule) else {}
-        fixed = {name: x for name, x in fields.items() if x != getattr(cls, name, None)}
-        space = {n: x for n, x in rule_space(cls, budget.shapes).items() if n not in fixed}
+        is_as_given = isinstance(rule, Rule) and (label is not None or not _is_default(rule))
+        fixed = field_values(rule) if is_as_given else {}
+        space = {n: x for n, x in rule_space(cls, budget.ends_only).items() if n not in fixed}
         tried = {
             part: candidates(cls, fixed, PARTS[part], space, budget.candidates)
             for part in budget.parts
@@ -91,12 +93,17 @@ def _entrant(label: str | None, rule: Any, budget: Budget, seeds: str) -> Entran
     if is_built_in:
         return Entrant(label, True, name_of(cls), experiments, [])
     steps = min(experiment.document["steps"] for experiment in experiments.values())
-    remarks = _remarks(label, first, [*space, *fixed], steps)
+    remarks = _remarks(label, first, space, is_as_given, steps)
     return Entrant(label, True, f"own/{_file_name(label)}", experiments, remarks)
 
 
 def _class_of(rule: Any) -> Any:
     return rule if isinstance(rule, str | type) else type(rule)
+
+
+def _is_default(rule: Rule) -> bool:
+    defaults = ((x, getattr(type(rule), name, np.nan)) for name, x in field_values(rule).items())
+    return all(np.array_equal(value, default) for value, default in defaults)
 
 
 def _with_folder(rule: Any) -> tuple[Path, Any]:
@@ -109,7 +116,7 @@ def _with_folder(rule: Any) -> tuple[Path, Any]:
 
 
 def _own_label(label: str | None, cls: type) -> str:
-    label = " ".join(str(label or cls.__name__).split())
+    label = " ".join(str(label or "").split()) or cls.__name__
     is_taken = label.casefold() in (known.__name__.casefold() for known in RULES.values())
     return f"{label} (yours)" if is_taken else label
 
@@ -125,14 +132,18 @@ def _swept(points: list[Section]) -> Section:
     return fixed | {"sweep": {TOGETHER: True} | {n: x for n, x in lists.items() if n not in fixed}}
 
 
-def _remarks(label: str, rule: Rule, settled: list[str], steps: int) -> list[str]:
+def _remarks(label: str, rule: Rule, space: Space, is_as_given: bool, steps: int) -> list[str]:
     """What may hold the user's rule back, and is theirs to mend."""
-    ours = {name for cls in RULES.values() for name in cls.__dataclass_fields__}
-    untuned = ", ".join(name for name in field_values(rule) if name not in (*settled, *ours))
+    classes = [cls for cls in type(rule).__mro__ if cls is not Rule and not is_ours(cls)]
+    own = [name for name in field_values(rule) if any(name in vars(cls) for cls in classes)]
+    untuned = ", ".join(name for name in own if name not in (*space, "members", "atoms"))
     never_adapts = rule.overrides("observe") and rule.observe_after >= steps
     remarks = {
         f"{label}'s {untuned} was not tuned. To tune a field, give the class "
-        'ranges = {"<field>": (low, high)}.': untuned,
+        'ranges = {"<field>": (low, high)}.': untuned and not is_as_given,
+        f"{label}'s own settings are as they were given. To have them tuned, give its class.": (
+            is_as_given
+        ),
         f"{label} begins to adapt at step {rule.observe_after:,}, and some runs end at {steps:,}. "
         "Lower its observe_after, observe_every and observe_window.": never_adapts,
     }

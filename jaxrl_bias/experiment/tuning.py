@@ -12,23 +12,8 @@ from jaxrl_bias.core.settings import field_hints
 from jaxrl_bias.core.validation import convert, match_keys
 from jaxrl_bias.experiment.axes import Section
 from jaxrl_bias.experiment.objects import construct
-from jaxrl_bias.rules import TQC, AdaptiveTQC, Pessimistic, Rule, Softmax, WeightedDouble
+from jaxrl_bias.rules import Rule
 
-# As if the built-in rules had declared them. They are kept here because the suite's version fixes
-# them. TQC has the size usual in a table, and ACC adapts on the time scale of these short runs.
-_BUILT_IN: dict[type, Section] = {
-    Rule: {"members": (2, 5, 10)},
-    TQC: {"members": 2, "atoms": 10, "drop": (0, 5)},
-    AdaptiveTQC: {
-        "drop": (0, 5),
-        "observe_after": 200,
-        "observe_every": 100,
-        "observe_window": 500,
-    },
-    Softmax: {"inverse_temperature": (1, 100)},
-    WeightedDouble: {"c": (0.1, 10)},
-    Pessimistic: {"pessimism": (0, 1)},
-}
 _DRAWS = 64  # for each candidate, of which the first valid ones are taken
 
 
@@ -56,19 +41,19 @@ class Choice(NamedTuple):
 Space = Mapping[str, Range | Choice]  # by setting
 
 
-def rule_space(rule: type[Rule], most_shapes: int) -> dict[str, Range | Choice]:
+def rule_space(rule: type[Rule], ends_only: bool) -> dict[str, Range | Choice]:
     """A class's own `ranges`, and those of its bases for the fields that it leaves as they were.
 
-    A setting that is not a float is compiled for each value, so it takes at most `most_shapes`.
+    Each value of a whole number is compiled. With `ends_only`, just its least and most are tried.
     """
     declared: Section = {}
     for cls in reversed(rule.__mro__):
         kept = {name: given for name, given in declared.items() if not _changes(cls, name)}
-        declared = kept | _BUILT_IN.get(cls, {}) | _own_ranges(cls)
+        declared = kept | _own_ranges(cls)
     hints, space = field_hints(rule), {}
     for name, given in sorted(declared.items()):
         with located(f"ranges: {name}"):
-            space[name] = _read(given, hints[name], most_shapes)
+            space[name] = _read(given, hints[name], ends_only)
     return space
 
 
@@ -114,15 +99,15 @@ def _own_ranges(cls: type) -> Section:
         return match_keys(given, hints, "field") if hints else dict(given)
 
 
-def _read(given: Any, hint: Any, most_shapes: int) -> Range | Choice:
+def _read(given: Any, hint: Any, ends_only: bool) -> Range | Choice:
     """Two numbers are the ends of a range. Any other list holds the values to try."""
     is_list = isinstance(given, list | tuple | range | np.ndarray)
     values = [convert(value, hint) for value in (given if is_list else [given])]
     require(values, "has no values")
-    is_float = all(type(value) is float for value in values)
-    if len(values) == 2 and (is_float or all(type(value) is int for value in values)):
+    kinds = set(map(type, values))
+    if len(values) == 2 and kinds in ({float}, {int}):
         require(values[0] < values[1], f"expected (low, high), got {given!r}")
-        if is_float:
+        if kinds == {float}:
             return Range(*values)
         values = sorted({*values, round(Range(*values).at(0.5))})
-    return Choice(values if is_float else values[:most_shapes])
+    return Choice(sorted({min(values), max(values)}) if ends_only and kinds == {int} else values)

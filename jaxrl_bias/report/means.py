@@ -22,6 +22,11 @@ class Table(Means, Tabulated):
     relabel: Callable[[str], str] = str
     latex_letters = PAGE_LETTERS
 
+    @classmethod
+    def of(cls, means: Means, labels: Labels | None) -> "Table":
+        unswept = [agent for agent in means.cells["agent"].unique() if "=" not in agent]
+        return cls(**vars(means), relabel=relabeller(labels, unswept))
+
     def tables(self) -> dict[str, pd.DataFrame]:
         rows = list(self.cells.itertuples())
         means = {((row.agent,), row.task): _mean_text(row) for row in rows}
@@ -37,7 +42,8 @@ class Table(Means, Tabulated):
         return tables
 
     def to_csv(self) -> str:
-        return runs_csv(self.runs)
+        names = {name: self.runs[name].map(self.relabel) for name in ("agent", "task")}
+        return runs_csv(self.runs.assign(**names))
 
     def _by_task(self, cells: dict[tuple[Any, str], str], headings: list[str]) -> pd.DataFrame:
         agents = self.cells["agent"].unique().tolist()
@@ -65,7 +71,7 @@ def table(
     the second half measure it. With `each_setting`, every setting has a row, over all seeds.
     """
     means = tabulate(sources, metric, window, each_setting, outside)
-    return Table(**vars(means), relabel=relabeller(labels))
+    return Table.of(means, labels)
 
 
 def runs_csv(runs: pd.DataFrame) -> str:

@@ -1,5 +1,6 @@
 """The score sheet: where each rule stands on the suite, as tables and as a page."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,20 +12,18 @@ from jaxrl_bias.analysis.final import ending
 from jaxrl_bias.analysis.means import run_matrices, tabulate
 from jaxrl_bias.analysis.ranking import RANKED
 from jaxrl_bias.analysis.scores import describe_score
-from jaxrl_bias.analysis.standings import Standings
+from jaxrl_bias.analysis.standings import OUTCOMES, Standings
 from jaxrl_bias.core.errors import match_name
 from jaxrl_bias.core.text import listing
 from jaxrl_bias.experiment.suite import QUICK, VERSION, Budget
 from jaxrl_bias.report.figures.standings import standings_figures
 from jaxrl_bias.report.final import final_cells
-from jaxrl_bias.report.labels import Labels, relabeller
+from jaxrl_bias.report.labels import Labels
 from jaxrl_bias.report.means import Table, runs_csv
 from jaxrl_bias.report.page import write_page
 from jaxrl_bias.report.tables import PAGE_LETTERS, Bold, Tabulated
 from jaxrl_bias.results.directory import Directory
 from jaxrl_bias.results.naming import value_text
-
-_OUTCOMES = {1: "win", 0: "tie", -1: "loss"}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -47,15 +46,14 @@ class ScoreSheet(Standings, Tabulated):
     def table(self, metric: str = "regret", labels: Labels | None = None) -> Table:
         """Rules by tasks, in the tasks' own units, with the winning settings."""
         metric = match_name(metric, RANKED, "metric")
-        means = tabulate([self.runs[metric]], metric, RANKED[metric])
-        return Table(**vars(means), relabel=relabeller(labels))
+        return Table.of(tabulate([self.runs[metric]], metric, RANKED[metric]), labels)
 
     def matrices(self, metric: str = "regret") -> dict[str, np.ndarray]:
         """By rule, its normalised scores [runs, tasks], as rliable takes them."""
         return run_matrices(self.scores[match_name(metric, RANKED, "metric")])
 
-    def write(self, folder: Path) -> None:
-        tables = [self.table(metric) for metric in RANKED]
+    def write(self, out: str | os.PathLike[str]) -> None:
+        folder, tables = Path(out), [self.table(metric) for metric in RANKED]
         about = self.runs["regret"].attrs | {
             "name": f"Score sheet{': ' * bool(self.scored)}{', '.join(self.scored)}",
             "description": f"Version {VERSION} of the suite, {self.budget.name}.",
@@ -63,7 +61,10 @@ class ScoreSheet(Standings, Tabulated):
         alerts = [("", remark) for remark in self.remarks]
         drawings = standings_figures(self)
         write_page(folder, "score", drawings, about, alerts=alerts, sheet=self, tables=tables)
-        files = {f"{metric}.csv": runs_csv(scores) for metric, scores in self.scores.items()}
+        files = {  # under another name, so that they cannot come back in as raw scores
+            f"{metric}.csv": runs_csv(scores.rename(columns={"score": "normalized_score"}))
+            for metric, scores in self.scores.items()
+        }
         files["tables.md"] = "\n".join(each.to_markdown() for each in (self, *tables))
         files["tables.tex"] = "\n".join(each.to_latex() for each in (self, *tables))
         Directory(folder).write({name: text.encode() for name, text in files.items()})
@@ -88,8 +89,8 @@ class ScoreSheet(Standings, Tabulated):
         own = self.verdicts[metric].set_index(["rule", "rival", "task"])["verdict"].to_dict()
         tasks = self.scores[metric]["task"].unique()
         return pd.DataFrame(
-            {"rival": rival, "overall": _OUTCOMES[self.beats[metric].at[rule, rival]]}
-            | {task: own.get((rule, rival, task), "diverged") for task in tasks}
+            {"rival": rival, "overall": OUTCOMES[self.beats[metric].at[rule, rival]]}
+            | {task: own[rule, rival, task] for task in tasks}
             for rival in self.ranking[metric]["rule"]
             if rival != rule
         )
@@ -105,7 +106,7 @@ class ScoreSheet(Standings, Tabulated):
         yield (
             f"Version {VERSION} of the suite. On each task, each rule tried "
             f"{self.budget.candidates} settings on {self.budget.seeds // 2} seeds, and its best "
-            "was judged on as many others."
+            f"was judged on as many others, {self.runs['regret'].attrs['seeds']}."
         )
         if self.budget == QUICK:
             yield "This is the quick sheet: it tunes coarsely, and leaves out the Q-network's task."

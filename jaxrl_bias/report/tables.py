@@ -14,6 +14,10 @@ from rich.cells import cell_len
 _NUMBER = re.compile(r"(\* )?[-+−\[<]?\.?\d|n/a$|$")
 _GAP = "  "
 _MARKDOWN_SPECIALS = re.compile(r"[\\`*_<>|&~$#]|(?<=\])\(")  # brackets alone make no link
+_SYMBOLS = {
+    "±": "pm", "≤": "le", "≥": "ge", "≠": "ne", "≈": "approx", "∞": "infty", "∈": "in", "√": "surd",
+    "λ": "lambda", "Λ": "Lambda", "ϵ": "epsilon", "ϕ": "phi", "∆": "Delta",
+}  # fmt: skip
 _LATEX_ESCAPES = str.maketrans(
     {special: f"\\{special}" for special in "&%$#_{}"}
     | {bracket: f"{{{bracket}}}" for bracket in "[]*"}  # a row's `\\` would take them as options
@@ -24,12 +28,9 @@ _LATEX_ESCAPES = str.maketrans(
         "|": r"\textbar{}",
         "<": r"\textless{}",
         ">": r"\textgreater{}",
-        "±": r"$\pm$",
         "−": "$-$",
-        "≤": r"$\le$",
-        "≥": r"$\ge$",
-        "λ": r"$\lambda$",
     }
+    | {symbol: f"$\\{name}$" for symbol, name in _SYMBOLS.items()}
     | {  # pdfLaTeX has Greek only as mathematics, and only the letters that Latin lacks
         letter: f"$\\{name.capitalize() if letter.isupper() else name}$"
         for letter in "αβγδεζηθικμνξπρστυφχψωΓΔΘΞΠΣΦΨΩ"

@@ -1,5 +1,7 @@
 """Rules that set their own degree of pessimism."""
 
+from types import MappingProxyType
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -56,6 +58,10 @@ class AdaptiveTQC(TQC):
     observe_after: Whole = 25_000
     observe_window: Count = 5_000
     adapts = ("drop",)
+    # The suite's runs are short, so there it adapts sooner.
+    ranges = MappingProxyType(
+        {"drop": (0, 5), "observe_after": 200, "observe_every": 100, "observe_window": 500}
+    )
 
     def observe(self, bias: Array) -> "AdaptiveTQC":
         size = jnp.abs(bias)

@@ -1,6 +1,7 @@
 """The rule: how an ensemble's values at the next state become a target."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import jax
@@ -31,8 +32,9 @@ class Rule(Settings):
     defining: ClassVar[tuple[str, ...]] = ("atoms",)
     # Defaults of an agent that were published together with the rule.
     agent_defaults: ClassVar[Mapping[str, Any]] = {}
-    # What `score` tunes, by field: (low, high), or three or more values to choose from.
-    ranges: ClassVar[Mapping[str, Any]] = {}
+    # What `score` tunes, by field: (low, high), three or more values to try, or one to keep to.
+    # The built-in rules' are part of the suite's version.
+    ranges: ClassVar[Mapping[str, Any]] = MappingProxyType({"members": (2, 5, 10)})
     # What `target` needs if it is to be more than a plainer rule. An agent that lacks it refuses.
     needs_double: ClassVar[bool] = False  # `selecting` and `evaluating` differ
     needs_actions: ClassVar[bool] = False  # there are several next actions to weigh

@@ -73,6 +73,7 @@ class WeightedDouble(Rule):
 
     members: Size = 2
     c: Positive = 1.0  # the gap between best and worst action at which both members weigh the same
+    ranges = MappingProxyType({"c": (0.1, 10)})
     defining = ("members", "atoms")
     agent_defaults = EBQL.agent_defaults
     needs_actions = True
@@ -95,6 +96,7 @@ class Pessimistic(Rule):
 
     members: Size = 2
     pessimism: float = 0.5
+    ranges = MappingProxyType({"members": (2, 5, 10), "pessimism": (0, 1)})
 
     def act(self, z: Array) -> Array:
         return z.mean() - self.pessimism * deviation(z.mean(1))
@@ -118,6 +120,7 @@ class REDQ(Rule):
 
     members: Size = 10
     subset: Annotated[int, Meta(ge=1, le=100)] = 2
+    ranges = MappingProxyType({"members": (2, 5, 10)})
     agent_defaults = MappingProxyType(
         {"updates_per_step": 20, "warmup_steps": 5_000, "target_entropies": _REDQ_ENTROPIES}
     )
@@ -142,6 +145,7 @@ class TQC(Rule):
 
     atoms: Size = 25
     drop: NonNegative = 2.0
+    ranges = MappingProxyType({"members": 2, "atoms": 10, "drop": (0, 5)})  # as usual in a table
     defining = ()
     agent_defaults = MappingProxyType({"critic_widths": (512, 512, 512)})
 

@@ -1,5 +1,7 @@
 """Rules that put a smooth average of the next actions in the place of their maximum."""
 
+from types import MappingProxyType
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -13,6 +15,7 @@ class Softmax(Rule):
 
     members: Size = 1
     inverse_temperature: NonNegative = 5.0
+    ranges = MappingProxyType({"inverse_temperature": (1, 100)})
     needs_actions = True
 
     def target(

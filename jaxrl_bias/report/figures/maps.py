@@ -25,7 +25,7 @@ from jaxrl_bias.report.figures.selection import (
 )
 from jaxrl_bias.report.figures.sheet import (
     NewFigure,
-    in_rows,
+    flowing,
     legend,
     set_ticks,
     set_words,
@@ -99,7 +99,7 @@ def find_leads(
 
 
 def draw_maps(found: Map, new_figure: NewFigure = Figure) -> Figure:
-    lengths = [len(row) for row in in_rows(list(found.facets), 3)]
+    lengths = [len(row) for row in flowing(list(found.facets))]
     figure, axes = sheet(lengths, _key(found), new_figure, note=found.note)
     for place, ax in zip(found.facets, chain(*axes), strict=True):
         _draw(ax, found, place)

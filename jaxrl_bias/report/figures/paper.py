@@ -1,7 +1,7 @@
 """What a user may ask of any figure: its printed width, and their own labels."""
 
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -29,9 +29,12 @@ def paper() -> Paper:
 
 
 @contextmanager
-def on_paper(width: Width | None, labels: Labels | None) -> Iterator[None]:
+def on_paper(
+    width: Width | None, labels: Labels | None, agents: Iterable[str] = ()
+) -> Iterator[None]:
     """For every figure that is drawn inside, as with matplotlib's own settings."""
-    token = _paper.set(Paper(None if width is None else _inches(width), relabeller(labels)))
+    inches = None if width is None else _inches(width)
+    token = _paper.set(Paper(inches, relabeller(labels, agents)))
     try:
         yield
     finally:

@@ -22,7 +22,7 @@ from jaxrl_bias.report.figures.maps import draw_map, draw_maps, find_leads
 from jaxrl_bias.report.figures.panels import Panel, draw_rows, draw_together
 from jaxrl_bias.report.figures.paper import Width, on_paper
 from jaxrl_bias.report.figures.selection import select
-from jaxrl_bias.report.figures.sheet import in_rows
+from jaxrl_bias.report.figures.sheet import flowing
 from jaxrl_bias.report.figures.style import StyledFigure, styled
 from jaxrl_bias.report.figures.sweeps import sweep_panels
 from jaxrl_bias.report.labels import Labels
@@ -44,7 +44,7 @@ def plot(
     metric, selection = _metric(dataset, metric), select(dataset, which)
     panels = list(chain(*curve_panels(dataset, metric, selection).values()))
     require(panels, f"{metric} has no values for these configurations")
-    with _drawing(ax, width, labels):
+    with _drawing(dataset, ax, width, labels):
         return _show(panels, selection.note, ax)
 
 
@@ -62,7 +62,7 @@ def plot_sweep(
     dataset = agent_results(dataset)
     metric, setting = _scalar_metric(dataset, metric), _setting(dataset, setting)
     selection = select(dataset, which, without=[setting])
-    with _drawing(ax, width, labels):
+    with _drawing(dataset, ax, width, labels):
         return _show(sweep_panels(dataset, metric, setting, selection), selection.note, ax)
 
 
@@ -79,7 +79,7 @@ def plot_against(
     """One final metric against another, such as return against bias, with 95% intervals."""
     dataset = agent_results(dataset)
     y, x, selection = _scalar_metric(dataset, y), _scalar_metric(dataset, x), select(dataset, which)
-    with _drawing(ax, width, labels):
+    with _drawing(dataset, ax, width, labels):
         return _show(against_panels(dataset, y, x, selection), selection.note, ax)
 
 
@@ -99,7 +99,7 @@ def plot_map(
     metric, x, y = _scalar_metric(dataset, metric), _setting(dataset, x), _setting(dataset, y)
     require(x != y, f"a map needs two different settings, got {x!r} twice")
     found = find_leads(dataset, metric, x, y, which)
-    with _drawing(ax, width, labels):
+    with _drawing(dataset, ax, width, labels):
         if ax is None:
             return draw_maps(found, _pyplot_figure)
         draw_map(ax, found)
@@ -119,16 +119,25 @@ def plot_any(source: Source, metric: str, against: str | None, **options: Any) -
 
 
 @contextmanager
-def _drawing(ax: Axes | None, width: Width | None, labels: Labels | None) -> Iterator[None]:
+def _drawing(
+    dataset: xr.Dataset, ax: Axes | None, width: Width | None, labels: Labels | None
+) -> Iterator[None]:
     """The user's own axes keep the user's own style."""
     require(ax is None or width is None, "give ax or width, not both: your figure has its size")
-    with on_paper(width, labels), styled() if ax is None else nullcontext():
+    require(
+        not isinstance(width, int | float | list | tuple) or "width" not in swept_names(dataset),
+        'width is a swept setting here. Write Width= for it, and "column" or "page" for the figure',
+    )
+    with (
+        on_paper(width, labels, dataset["agent"].values.tolist()),
+        styled() if ax is None else nullcontext(),
+    ):
         yield
 
 
 def _show(panels: list[Panel], note: str, ax: Axes | None) -> Axes | Figure:
     if ax is None:
-        return draw_rows(in_rows(panels, 3), note, _pyplot_figure)
+        return draw_rows(flowing(panels), note, _pyplot_figure)
     draw_together(ax, panels, note)
     return ax
 

@@ -27,7 +27,8 @@ NewFigure = Callable[..., Figure]  # `Figure`, or `pyplot.figure` for one that i
 FULL_WIDTH, _WIDEST_CELL = 9.6, 4.8
 _LEFT, _RIGHT, _ABOVE, _BELOW = 0.68, 0.14, 0.42, 0.42
 _LETTER, _LINE, _HANDLE = 0.074, 0.165, 0.53
-_NARROWEST_AXES = 1.2
+_NARROWEST_AXES, _LOWEST_AXES = 1.2, 1.3
+_PAGE_HEIGHT, _PANEL_AREA = 9.0, 6.0
 _LEGEND_SPACING: dict[str, Any] = {"handlelength": 2.4, "columnspacing": 1.2, "labelspacing": 0.3}
 
 
@@ -47,14 +48,17 @@ def sheet(
     `height` is that of each axes, and `left` the room for its labels, in inches.
     """
     gap = _RIGHT + (0.06 if share_y else left)
-    most = max(lengths)
-    if printed := paper().width:
-        most = max(int((printed - left - _RIGHT + gap) / (_NARROWEST_AXES + gap)), 1)
+    printed, most, lowest = paper().width, max(lengths), _LOWEST_AXES
+    if printed:
+        # So many panels that they would not fit a page at their usual size get smaller ones.
+        is_crowded = sum(lengths) > _PAGE_HEIGHT * printed / _PANEL_AREA
+        narrowest, lowest = (0.75, 0.85) if is_crowded else (_NARROWEST_AXES, lowest)
+        most = max(int((printed - left - _RIGHT + gap) / (narrowest + gap)), 1)
     folded = [in_rows(range(length), most) for length in lengths]
     rows, columns = sum(map(len, folded)), max(len(line) for own in folded for line in own)
     width = printed or width or min(FULL_WIDTH, _WIDEST_CELL * columns)
     inner_width = (width - left - _RIGHT + gap) / columns - gap
-    inner_height = height or min(max(0.75 * inner_width, 1.3), 2.0 if printed else 2.4)
+    inner_height = height or min(max(0.75 * inner_width, lowest), 2.0 if printed else 2.4)
     grid_height = rows * (_ABOVE + inner_height + _BELOW)
     note, (key_columns, key_lines) = wrapped(note, width), _legend_shape(key, width)
     height = grid_height + _LINE * (key_lines + len(note.splitlines())) + 0.1
@@ -77,7 +81,7 @@ def sheet(
     for ax in figure.axes:
         ax.tick_params(labelsize=FONT_SIZE - 0.5, length=2.5, color="#888888", labelcolor=INK)
         ax.locator_params(nbins=6, steps=[1, 2, 5, 10])
-        ax.locator_params("x", nbins=6 if inner_width > 1.9 else 4)
+        ax.locator_params("x", nbins=6 if inner_width > 1.9 else 4 if inner_width > 1 else 2)
         ax.xaxis.set_label_coords(0.5, -0.25 / inner_height)
         ax.yaxis.set_label_coords(-0.5 / inner_width, 0.5)
     for first, *others in axes if share_y else []:
@@ -154,6 +158,11 @@ def in_rows(items: Sequence[T], most: int) -> list[list[T]]:
     """As few rows of at most `most` items as will do, about equally long."""
     length = math.ceil(len(items) / math.ceil(len(items) / most))
     return [list(items[first : first + length]) for first in range(0, len(items), length)]
+
+
+def flowing(items: Sequence[T]) -> list[list[T]]:
+    """Rows of panels that may break anywhere. On paper, `sheet` decides how many fit."""
+    return [list(items)] if paper().width else in_rows(items, 3)
 
 
 def _legend_labels(key: Mapping[str, Look], width: float) -> list[str]:

@@ -16,7 +16,7 @@ from jaxrl_bias.report.figures.curves import curve_panels
 from jaxrl_bias.report.figures.panels import draw_rows
 from jaxrl_bias.report.figures.paper import paper
 from jaxrl_bias.report.figures.selection import looks, select
-from jaxrl_bias.report.figures.sheet import in_rows, inches, set_ticks, set_words, sheet
+from jaxrl_bias.report.figures.sheet import flowing, inches, set_ticks, set_words, sheet
 from jaxrl_bias.report.figures.style import ReportFigure
 from jaxrl_bias.results.naming import metric_title
 
@@ -30,7 +30,7 @@ def standings_figures(found: Standings) -> Iterator[ReportFigure]:
     runs = found.runs["regret"]
     panels = against_panels(runs, "regret", "absolute_bias", selection := select(runs), _as_ranked)
     caption = "Regret over the whole run against the final bias, each rule tuned for regret."
-    figure = draw_rows(in_rows(panels, 3), selection.note)
+    figure = draw_rows(flowing(panels), selection.note)
     yield ReportFigure("bias_and_regret", "Regret against bias", caption, figure)
 
     leader = found.ranking["regret"]["rule"][0]
@@ -38,7 +38,7 @@ def standings_figures(found: Standings) -> Iterator[ReportFigure]:
     for metric in ("regret", "absolute_bias"):
         panels = [panel for (panel,) in curve_panels(runs, metric, selection).values()]
         caption = "Beside the leader, QL and DQL, each tuned for regret. Bands are 95% intervals."
-        figure = draw_rows(in_rows(panels, 3), selection.note)
+        figure = draw_rows(flowing(panels), selection.note)
         yield ReportFigure(metric, f"{metric_title(metric)} during training", caption, figure)
 
 
