@@ -23,7 +23,7 @@ from jaxrl_bias.results.subsets import as_if_run
 
 
 def held_out(dataset: xr.Dataset, metric: str, window: str) -> xr.Dataset:
-    """The runs of each agent's best setting in each task, on the seeds that had no part in picking it."""
+    """The runs of each agent's best setting in each task, on the seeds that did not pick it."""
     swept, half = swept_names(dataset, "agent"), dataset.sizes["seed"] // 2
     obstacles = {
         "the sweep is unfinished": not dataset.attrs["complete"],
