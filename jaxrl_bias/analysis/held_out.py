@@ -35,20 +35,13 @@ def held_out(dataset: xr.Dataset, metric: str, window: str) -> xr.Dataset:
     needed = [name for name in (metric, size_name(metric), "diverged") if name in dataset]
     tuning = as_if_run(dataset[[*dict.fromkeys(needed), "recorded"]].isel(seed=slice(half)))
     # With no experiment to write, the tasks of one environment need not share a winner.
-    winners = find_winners(
-        tuning.assign_coords(env=("config", panel_labels(tuning))), metric, window
-    )
+    tasks = panel_labels(dataset)
+    winners = find_winners(tuning.assign_coords(env=("config", tasks)), metric, window)
     chosen = set(zip(winners["env"], winners["label"], strict=True))
-    won = [
-        pair in chosen for pair in zip(panel_labels(dataset), config_labels(dataset), strict=True)
-    ]
-    judged = as_if_run(dataset.isel(config=won, seed=slice(half, None)))
-    return judged.drop_vars(swept).assign_attrs(
-        swept=json.dumps(
-            {n: owner for n, owner in swept_owners(dataset).items() if n not in swept}
-        ),
-        tuned=json.dumps(tuned_after(dataset)),
-    )
+    won = [pair in chosen for pair in zip(tasks, config_labels(dataset), strict=True)]
+    judged = as_if_run(dataset.isel(config=won, seed=slice(half, None))).drop_vars(swept)
+    owners = dict.fromkeys(swept_names(dataset, "env"), "env")
+    return judged.assign_attrs(swept=json.dumps(owners), tuned=json.dumps(tuned_after(dataset)))
 
 
 def side_by_side(datasets: Sequence[xr.Dataset], names: dict[str, str]) -> xr.Dataset:

@@ -56,22 +56,18 @@ def standings(rules: Mapping[str, Sequence[dict[str, Tuned]]], scored: list[str]
         winners = [part.winners for own in parts.values() for part in own]
         runs = found.runs[metric] = side_by_side(winners, {t: short_name(t) for t in TASKS})
         found.verdicts[metric] = _verdicts(tried, scored)
-        found.scores[metric] = pd.concat(
-            [
-                pd.DataFrame(
-                    {
-                        "agent": label,
-                        "task": short_name(task),
-                        "seed": runs["seed"].values,
-                        "score": x.winner,
-                    }
-                )
-                for label, own in tried.items()
-                for task, x in own.items()
-            ],
-            ignore_index=True,
-        )
+        found.scores[metric] = _scores(tried, runs["seed"].values.tolist())
     return found
+
+
+def _scores(tried: Mapping[str, dict[str, Trials]], seeds: list[int]) -> pd.DataFrame:
+    rows = [
+        (label, short_name(task), seed, score)
+        for label, tasks in tried.items()
+        for task, own in tasks.items()
+        for seed, score in zip(seeds, own.winner, strict=True)
+    ]
+    return pd.DataFrame(rows, columns=["agent", "task", "seed", "score"])
 
 
 def _verdicts(tried: Mapping[str, dict[str, Trials]], scored: list[str]) -> pd.DataFrame:

@@ -107,10 +107,11 @@ def _axes(sweep: Section) -> tuple[dict[str, list[Any]], bool]:
                 axes[name] = _axis(given)
     if together:
         _require_in_step(axes)
-    for name, values in {} if together else axes.items():
+        return axes, True
+    for name, values in axes.items():
         distinct = set(map(_comparable, values))
         require(len(distinct) == len(values), f"sweep.{name}: the sweep holds a value twice")
-    return axes, together
+    return axes, False
 
 
 def _require_in_step(axes: dict[str, list[Any]]) -> None:
