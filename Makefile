@@ -58,7 +58,7 @@ test-floors:
 	.venv-floors/bin/python -m pip install --quiet uv pytest pytest-xdist
 	.venv-floors/bin/uv pip install --quiet --python .venv-floors --resolution lowest-direct --editable .
 	.venv-floors/bin/jaxrl-bias run --help >/dev/null
-	.venv-floors/bin/python -m pytest -n 2 -m '' $(patsubst %,tests/test_%.py,formats own_files report selections studies) \
+	.venv-floors/bin/python -m pytest -n 2 -m 'not learning' $(patsubst %,tests/test_%.py,formats own_files report selections studies) \
 		tests/test_processes.py::test_a_run_ends_with_a_table_and_a_report_and_compiles_only_once
 
 test-h100: $(STAMP)-plugin

@@ -38,6 +38,7 @@ class Normed(nn.Module):
         return nn.Dense(self.outputs)(nn.Dropout(0.01, deterministic=not train)(nn.relu(x)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "agent",
     [
@@ -63,6 +64,7 @@ def test_actor_critics_learn_the_probes_value(agent):
     assert metrics["bias"] == pytest.approx(metrics["value"] - 2, abs=0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -77,6 +79,7 @@ def test_q_networks_learn_the_probes_values(settings):
     assert trained(DQN(**SMALL_DQN | settings), PROBE, 1_700)[1]["rmse"] < 0.05
 
 
+@pytest.mark.slow
 def test_a_users_torso_keeps_batch_statistics_and_must_be_told_when_to():
     state, metrics = trained(DQN(torso=Normed, **SMALL_DQN | SETTLING), PROBE, 1_200)
     statistics = state.agent.online.parameters["trunk"]["batch_stats"]["torso"]["BatchNorm_0"]
@@ -100,6 +103,7 @@ def test_softmax_lowers_a_deep_agents_bias_as_theory_says():
     np.testing.assert_allclose(jax.vmap(bias)(taus), -1 / (1 + np.exp(taus)), atol=0.02)
 
 
+@pytest.mark.slow
 def test_the_target_is_the_mean_of_the_last_copies():
     agent = DQN(snapshots=3, **SMALL_DQN | {"target_period": 40})
     copies = [jb.train(agent, PROBE, KEY, steps=41, records=1)[0]]
@@ -118,6 +122,7 @@ def test_the_target_is_the_mean_of_the_last_copies():
     )
 
 
+@pytest.mark.slow
 def test_a_reset_renews_networks_and_optimisers_and_keeps_the_replay():
     agent = SAC(reset_period=100, **SMALL_ACTOR)
     before, _ = trained(agent, CONSTANT, 100, evaluation=NO_EVALUATION)
@@ -130,6 +135,7 @@ def test_a_reset_renews_networks_and_optimisers_and_keeps_the_replay():
     chex.assert_trees_all_equal(after.agent.target_critics, after.agent.critics.parameters)
 
 
+@pytest.mark.slow
 def test_a_member_learns_only_from_the_rows_whose_stored_mask_allows_it():
     agent = DQN(
         rule=Averaged(members=40), bootstrap_probability=0.3, **SMALL_DQN | {"warmup_steps": 999}
@@ -144,6 +150,7 @@ def test_a_member_learns_only_from_the_rows_whose_stored_mask_allows_it():
     np.testing.assert_array_equal((biases[0] != biases[1]).any(1), masks[0])
 
 
+@pytest.mark.slow
 def test_an_n_step_return_has_the_entropy_of_the_steps_between():
     # Q = α H (γ + γ² + ...), where H is log 2 at best.
     agent = SAC(n_step=3, temperature=1.0, **SMALL_ACTOR)
@@ -151,6 +158,7 @@ def test_an_n_step_return_has_the_entropy_of_the_steps_between():
     assert metrics["value"] == pytest.approx(4 * 0.68, abs=0.1)
 
 
+@pytest.mark.slow
 def test_the_critics_have_a_learning_rate_of_their_own():
     settings = SMALL_ACTOR | {
         "learning_rate": 0.0,
@@ -251,6 +259,7 @@ def test_a_rule_that_needs_two_sets_of_values_gets_them_or_is_refused():
             trained(agent.replace(rule=Correcting()), PROBE, 1)
 
 
+@pytest.mark.slow
 def test_each_quantile_learns_as_fast_as_a_scalar_would():
     # Every error is 3: the Huber loss has slope 1, and a quantile's has slope τ.
     def moved(rule):

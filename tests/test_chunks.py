@@ -54,6 +54,7 @@ def test_an_accelerator_fills_each_chunk_with_inactive_turns(in_chunks):
     assert in_chunks(counts) == [100, 70, sum(range(70))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "env", "options"),
     [
@@ -78,6 +79,7 @@ def test_chunks_change_no_result(in_chunks, agent, env, options):
     chex.assert_trees_all_close(in_chunks(train), train(), rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_chunks_change_no_result_of_the_one_state_task(in_chunks):
     critics = OneState(widths=(4,)).runnable(EBQL(members=2), 0)
 
@@ -87,6 +89,7 @@ def test_chunks_change_no_result_of_the_one_state_task(in_chunks):
     chex.assert_trees_all_close(in_chunks(train), train(), rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("period", [10, 40])
 def test_the_target_is_copied_after_each_period(period):
     agent = DQN(target_period=period, **Q)

@@ -134,6 +134,7 @@ def test_intervals_are_corrected_for_all_tasks_and_agents():
     assert (last.low, last.high) == pytest.approx(tuple(expected), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_identical_agents_are_rarely_called_different():
     rng, alarms = np.random.default_rng(0), 0
     data = dataset(*(result(f"{j}", np.zeros(3), f"{i}") for i, j in np.ndindex(3, 5)))

@@ -58,6 +58,7 @@ def trained(agent, env, steps, **options):
     return state, {name: np.asarray(curve[0]) for name, curve in metrics.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "agent",
     [
@@ -113,6 +114,7 @@ def test_double_lets_the_online_network_select(double, expected):
     assert agent._targets(state, env, batch, KEY)[0].item() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "agent",
     [
@@ -142,6 +144,7 @@ def test_the_real_last_observation_is_bootstrapped_from():
     assert metrics["value"] == pytest.approx(0.5, abs=0.05)
 
 
+@pytest.mark.slow
 def test_the_entropy_term_is_in_both_the_critic_and_the_measured_return():
     agent = SAC(target_entropy=0.68, **SMALL_ACTOR | {"learning_rate": 1e-3})
     _, metrics = trained(
@@ -155,6 +158,7 @@ def test_the_entropy_term_is_in_both_the_critic_and_the_measured_return():
     assert metrics["value"] > 0.4 and abs(metrics["bias"]) < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "agent",
     [SAC(initial_temperature=0.05, **SMALL_ACTOR), TD3(**SMALL_ACTOR), TrulyPPO(**SMALL_PPO)],
@@ -169,6 +173,7 @@ def test_actions_are_scaled_to_uneven_bounds(agent):
     assert abs(error).max() < 0.15
 
 
+@pytest.mark.slow
 def test_every_episode_has_a_start_of_its_own():
     _, metrics = jb.train(
         TD3(**SMALL_ACTOR), make(probes.RandomStart), KEY, steps=40, evaluation=NO_EVALUATION
@@ -203,6 +208,7 @@ def test_evaluation_rolls_on_past_the_time_limit():
     assert {name: float(x) for name, x in metrics.items()} == pytest.approx(expected, abs=2e-3)
 
 
+@pytest.mark.slow
 def test_evaluation_and_pauses_never_change_learning():
     agent, env = (
         SAC(rule=AdaptiveTQC(members=2, atoms=6, observe_after=0, observe_every=10), **SMALL_ACTOR),
@@ -218,6 +224,7 @@ def test_evaluation_and_pauses_never_change_learning():
     assert metrics["dropped_share_by_member"][-1].sum() == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_the_users_own_networks_and_optimiser():
     class Linear(nn.Module):
         outputs: int
@@ -354,6 +361,7 @@ def test_trulyppos_parts_by_hand():
     assert loss == pytest.approx((0.64 + 4) / 2 / 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "env"),
     [(Rainbow(rule=AdaptiveTQC(), categorical=False), PROBE), (TD3(), probes.Constant)],

@@ -42,6 +42,7 @@ def run(out="out", **changes):
     return jb.run(jb.Experiment(**TABLES | changes), out=out, report=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bytes_a_run", "most"), [(100, 64), (7_000, 4)])
 def test_waves_are_sized_by_what_the_compiler_says(widths, monkeypatch, bytes_a_run, most):
     monkeypatch.setattr(Program, "needed_bytes", lambda _: bytes_a_run * widths[-1])
@@ -104,6 +105,7 @@ def test_many_runs_of_one_group_come_before_one_run_of_many(widths):
     assert [(g.program, g.runs_per_wave) for g in groups] == [(n, 5) for n in (1, 1, 2, 2, 3, 3)]
 
 
+@pytest.mark.slow
 def test_only_kept_curves_leave_the_device(widths, monkeypatch):
     fetched, fetch = [], devices.fetch
     monkeypatch.setattr(devices, "fetch", lambda x: fetched.append(np.size(x)) or fetch(x))
@@ -119,6 +121,7 @@ def test_only_asterix_has_a_loop_of_its_own_that_the_host_waits_for(game):
     assert any(e.primitive.name == "while" for e in equations(traced.jaxpr)) == (game == "Asterix")
 
 
+@pytest.mark.slow
 def test_a_compiler_option_that_is_unknown_is_left_out(write, monkeypatch):
     monkeypatch.setitem(devices._CPU_OPTIONS, "xla_cpu_renamed_since", 1)
     options = devices.compiler_options(devices.all_devices())
@@ -126,6 +129,7 @@ def test_a_compiler_option_that_is_unknown_is_left_out(write, monkeypatch):
     assert run().attrs["complete"]
 
 
+@pytest.mark.slow
 def test_a_plain_script_uses_every_core_and_keeps_its_own_devices(write, spawn):
     script = f"""if True:
         import jax, jaxrl_bias as jb
@@ -166,6 +170,7 @@ def test_precision_reaches_hidden_layers_only(precision, hidden):
     assert found == {True: {hidden}, False: {("float32", HIGHEST)}}
 
 
+@pytest.mark.slow
 def test_the_precision_is_recorded_and_decides_reuse(write, caplog):
     small = {"steps": 1, "episodes": None, "seeds": 1, "agents": {"DQN": {"widths": [2]}}}
     assert '"precision": "tensorfloat32"' in run(**small)["settings"].item()

@@ -47,6 +47,7 @@ def follow(page, installed, write, spawn):
     return output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", ["README.md", "docs/api.md", "docs/extending.md", "docs/agents.md", "docs/policies.md"]
 )
@@ -55,12 +56,14 @@ def test_a_page_runs(page, installed, write, spawn):
     assert list(Path("results").glob("*/summary.csv"))
 
 
+@pytest.mark.slow
 def test_dqn_solves_the_manuals_gymnasium_class(installed, write, spawn):
     follow("docs/environments.md", installed, write, spawn)
     # No start is more than four strides from the goal, and a policy that is lost pays 30.
     assert (jb.load("results/reach")["eval_return"][0, :, -1] >= -4).all()
 
 
+@pytest.mark.slow
 def test_the_tutorials_rule_runs_unchanged_in_tables_dqn_and_sac(installed, write, spawn):
     output = follow("docs/tutorial.md", installed, write, spawn)
     assert "baseline" in output and "Cautious against each rule" in output

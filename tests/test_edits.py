@@ -52,6 +52,7 @@ def stopping_after(calls):
     return lambda _: next(left, None) is None and os.kill(os.getpid(), signal.SIGTERM)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("EDIT_SEQUENCES", 3))))
 def test_random_edits(write, seed):
     rng, now = random.Random(seed), {name: values[0] for name, values in CHOICES.items()}

@@ -56,6 +56,7 @@ def test_a_mixed_grid_compiles_one_training_program(run, caplog):
     assert sum(message.startswith("Compiling jit(advance)") for message in caplog.messages) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_program_lowers_for_accelerators(platform):
     deep = {"widths": [8], "replay_capacity": 10}
@@ -71,6 +72,7 @@ def test_the_program_lowers_for_accelerators(platform):
         assert "stablehlo.while" in exported.mlir_module()
 
 
+@pytest.mark.slow
 def test_seed_seven_is_the_same_everywhere(run):
     alone = run({"E": EBQL}, "alone", seeds="7:8")
     crowd = run({"E": EBQL}, "crowd", seeds=1000)
@@ -105,6 +107,7 @@ def test_waves_change_nothing_and_statistics_cover_the_seeds_not_kept(run):
     np.testing.assert_allclose(many["q_mean"], one["q_mean"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_environments_of_different_lengths_and_many_records_share_a_program(run):
     env = {"sweep": {"name": ["chain", "grid_world"]}}
     dataset = run(
@@ -120,6 +123,7 @@ def test_environments_of_different_lengths_and_many_records_share_a_program(run)
         )
 
 
+@pytest.mark.slow
 def test_deep_runs_are_those_of_train_and_their_policies_can_be_loaded(tmp_path):
     table = {
         "actor_widths": [8],
@@ -232,12 +236,14 @@ def test_waves_fit_and_cover_each_run_once_however_they_are_resumed(counts, devi
     assert not any(left)
 
 
+@pytest.mark.slow
 def test_groups_too_large_to_share_a_program_get_their_own(run):
     agents = {"A": EBQL | {"members": 50}, "B": EBQL | {"members": 51}}
     assert "2 compiled programs" in str(jb.plan(experiment(agents, memory_gigabytes=2e-4)))
     assert (run(agents, seeds=2, memory_gigabytes=2e-4)["bias_count"] == 2).all()
 
 
+@pytest.mark.slow
 def test_a_trial_times_the_plan():
     assert 0 < jb.plan(experiment({"Q": {}}), trial=True).seconds < np.inf
 

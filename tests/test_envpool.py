@@ -29,6 +29,7 @@ def played(agent, env, seeds, steps):
         return task.agent, jax.device_get(jax.jit(play)(jnp.array(seeds)))
 
 
+@pytest.mark.slow
 @pytest.mark.envpool
 def test_no_stored_transition_joins_two_episodes_and_seeds_stand_alone():
     env, agent = jb.envs.make("envpool/InvertedPendulum-v4", time_limit=6), jb.agents.TD3(**SMALL)
@@ -50,6 +51,7 @@ def test_no_stored_transition_joins_two_episodes_and_seeds_stand_alone():
     assert abs(starts).max() <= 0.01 and len(np.unique(starts[:, 0])) == len(starts)
 
 
+@pytest.mark.slow
 @pytest.mark.envpool
 def test_atari_follows_the_protocol_and_replay_rebuilds_its_stacks():
     env = jb.envs.make("envpool/SpaceInvaders-v5")
@@ -85,6 +87,7 @@ def test_atari_follows_the_protocol_and_replay_rebuilds_its_stacks():
     np.testing.assert_array_equal(replay.batch(rows, jnp.arange(999), 1.0).observation, seen[:999])
 
 
+@pytest.mark.slow
 @pytest.mark.envpool
 def test_pong_trains_end_to_end(tmp_path):
     agent = {
@@ -106,6 +109,7 @@ def test_pong_trains_end_to_end(tmp_path):
     assert not pools.POOLS
 
 
+@pytest.mark.slow
 @pytest.mark.envpool
 def test_a_resumed_run_restarts_its_episode_and_says_so(tmp_path):
     experiment = jb.Experiment(
@@ -127,6 +131,7 @@ def test_a_resumed_run_restarts_its_episode_and_says_so(tmp_path):
     assert (dataset["return_count"] == 2).all()
 
 
+@pytest.mark.slow
 @pytest.mark.envpool
 @pytest.mark.parametrize(
     ("task", "is_timed"),

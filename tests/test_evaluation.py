@@ -90,6 +90,7 @@ def test_episodes_of_varying_length_with_noisy_rewards(task, noise, error):
         assert metrics["eval_return"].mean() == pytest.approx(10, abs=2.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0.0, 1.0])
 def test_pairs_end_at_the_time_limit_and_their_returns_do_not(noise):
     # Q^π is 10 at every step. The errors are 3, −1, −1 and −3 up to the limit, and 0 after it.
@@ -101,6 +102,7 @@ def test_pairs_end_at_the_time_limit_and_their_returns_do_not(noise):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("time_limit", [3, 4, 50, 1_000])
 def test_a_time_limit_that_is_never_reached_changes_nothing(time_limit):
     # The returns are 3, 2 and 1, so the errors are 3, 0 and 0.
@@ -109,6 +111,7 @@ def test_a_time_limit_that_is_never_reached_changes_nothing(time_limit):
     assert (metrics["bias"][0], metrics["rmse"][0]) == pytest.approx((1, 3**0.5), abs=0.035)
 
 
+@pytest.mark.slow
 def test_episodes_that_end_and_that_are_cut_short_weigh_as_in_training():
     class Aging(probes.Clock):
         def step_env(self, key, state, action, params):
@@ -121,6 +124,7 @@ def test_episodes_that_end_and_that_are_cut_short_weigh_as_in_training():
     assert_reads(metrics, 2**0.5, bias=1)
 
 
+@pytest.mark.slow
 def test_members_errors_are_correlated_without_the_noise_of_returns():
     # Errors (2, 2, −2, −2) and (2.8, −0.4, 0.4, −2.8) correlate at 0.6. With the returns' noise,
     # which both share, they would at 0.83.
@@ -148,6 +152,7 @@ def test_sacs_entropy_counts_from_the_next_action_on():
     assert_reads(metrics, spread, bias=0.4, rmse=0.4, return_rmse=np.hypot(0.4, spread))
 
 
+@pytest.mark.slow
 def test_a_critic_of_actions_is_charged_for_the_first_actions_worth():
     # TD3's smoothed action a is N(0, 0.2²) clipped at ±0.5. Q^π(a) = a, and the critic says 0.
     std = np.sqrt(stats.norm(0, 0.2).expect(lambda a: min(a * a, 0.25)))
@@ -156,6 +161,7 @@ def test_a_critic_of_actions_is_charged_for_the_first_actions_worth():
     assert_reads(metrics, std * np.sqrt(4 / 3), bias=0, rmse=std, return_rmse=std * np.sqrt(4 / 3))
 
 
+@pytest.mark.slow
 def test_a_critic_of_states_is_not():
     class Blank(TrulyPPO):
         def init(self, env, key):
@@ -168,6 +174,7 @@ def test_a_critic_of_states_is_not():
     assert_reads(metrics, spread, bias=0, rmse=0, return_rmse=spread)
 
 
+@pytest.mark.slow
 def test_returns_of_both_signs_do_not_inflate_the_normalized_bias():
     # Returns are N(0, 1) at discount 0, so their mean is zero and their mean size √(2/π).
     env = make(probes.Fleeting, discount=0.0, pay=0.0, noise=1.0)
@@ -178,12 +185,14 @@ def test_returns_of_both_signs_do_not_inflate_the_normalized_bias():
     assert abs(readings(DQN(), make("gymnax/Catch-bsuite"), 8)["normalized_bias"]).max() < 1.5
 
 
+@pytest.mark.slow
 def test_a_return_that_never_becomes_whole_leaves_the_bias_missing():
     metrics = readings(Preset(level=1.0), make(probes.Clock, discount=1.0), 1)
     assert np.isnan([metrics["bias"], metrics["rmse"]]).all()
     assert (metrics["eval_return"], metrics["diverged"]) == (4, 0)
 
 
+@pytest.mark.slow
 def test_a_reading_does_not_depend_on_the_runs_beside_it():
     agent, env = Preset(level=9.0), make(probes.Fleeting, discount=0.95)
     alone, together = readings(agent, env, 1), readings(agent, env)
@@ -191,6 +200,7 @@ def test_a_reading_does_not_depend_on_the_runs_beside_it():
         assert alone[name][0] == pytest.approx(together[name][0], rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.envpool
 def test_on_envpool_the_bias_is_that_of_an_independent_simulation(tmp_path):
     # With tied values the policy is uniform, and CartPole's episodes last from 8 to 100 steps.
@@ -210,6 +220,7 @@ def test_on_envpool_the_bias_is_that_of_an_independent_simulation(tmp_path):
     assert last["rmse_count"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["train", "run"])
 def test_evaluations_are_computed_only_when_due(way, tmp_path):
     resets = []
@@ -258,12 +269,14 @@ def test_the_default_support_holds_a_finite_mdps_returns(env, returns):
     assert returns[1] < high <= max(1.25 * returns[1], 100)
 
 
+@pytest.mark.slow
 def test_rainbow_learns_a_value_beyond_a_hundred():
     env = jb.envs.FiniteMDP(next_state=[[0, 0]], reward=[[250, 250]], discount=0.5)
     _, metrics = jb.train(Rainbow(), env, KEY, steps=3_000, records=2)
     assert abs(metrics["bias"][-1]) < 5 and metrics["clipped_share"][-1] < 0.01
 
 
+@pytest.mark.slow
 def test_clipping_is_measured():
     # Five equally likely atoms from −2 to 2 move to 1.5, 2, 2.5, 3 and 3.5.
     agent = Preset(
@@ -274,6 +287,7 @@ def test_clipping_is_measured():
     assert metrics["loss"] == pytest.approx(0.1 * np.log(0.5) + 0.9 * np.log(4.5), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_q_networks_diagnostics():
     # Members value every pair at 1 and 5, so the target is 1 + 3 / 2 and the errors 1.5 and 2.5.
     agent = Preset(
@@ -286,6 +300,7 @@ def test_a_q_networks_diagnostics():
     assert metrics["spread"][1] == pytest.approx(2)
 
 
+@pytest.mark.slow
 def test_an_actor_critics_diagnostics():
     # The actor is as in the test of the entropy term, the critics say 3, and nothing follows.
     policy = stats.norm(0, 1 / np.e)
@@ -304,6 +319,7 @@ def test_an_actor_critics_diagnostics():
     assert {name: metrics[name][0] for name in expected} == pytest.approx(expected, abs=0.03)
 
 
+@pytest.mark.slow
 def test_which_members_atoms_tqc_drops():
     # Three of four atoms go: both of the higher member's, and one of the lower's.
     rule = jb.rules.TQC(members=2, atoms=2, drop=1.5)
@@ -318,6 +334,7 @@ def test_which_members_atoms_tqc_drops():
     np.testing.assert_allclose(metrics["dropped_share_by_member"][1], [1 / 3, 2 / 3], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_trulyppos_kl_is_from_the_policy_that_acted():
     agent, env = TrulyPPO(rollout_steps=32, learning_rate=0.0), make(probes.Constant)
     state, _ = jb.train(agent, env, KEY, steps=32, records=1)

@@ -55,6 +55,7 @@ def test_format_ones_deep_errors_go_by_other_names(tmp_path):
     assert "itself biased" in str(jb.compare(merged))
 
 
+@pytest.mark.slow
 def test_they_are_neither_reused_nor_pooled_with_new_ones(tmp_path):
     folder = Path(shutil.copytree(DEEP, tmp_path / "results"))
     new = jb.run(folder / "experiment.toml", out=folder, report=False)

@@ -36,6 +36,7 @@ def last(dataset, metric):
     return dataset[metric].values[0, :, -1]
 
 
+@pytest.mark.slow
 def test_a_task_reads_the_same_as_gymnaxs_class_and_as_gymnasiums(run):
     q = 1 / (1 - 0.9 * 0.95)
     found = [
@@ -60,6 +61,7 @@ def test_its_own_truncation_ends_the_scored_pairs_and_not_their_returns(run):
     assert found == pytest.approx([-0.5, 5**0.5, 4, 4], abs=2e-3)
 
 
+@pytest.mark.slow
 def test_episodes_that_end_and_that_it_truncates_weigh_as_in_training(run):
     # Q^π is 2. The four steps are visited 8 : 4 : 2 : 1, and the last is wrong by 15.
     env = make(gym_probes.Clock, discount=1.0, ending=0.5, length=4)
@@ -67,6 +69,7 @@ def test_episodes_that_end_and_that_it_truncates_weigh_as_in_training(run):
     assert abs(bias.mean() - 1) < 3 * stats.sem(bias) < 0.15
 
 
+@pytest.mark.slow
 def test_its_own_truncation_is_bootstrapped_through_from_the_real_observation(run):
     # Q is 1 at the start and 0 after it. A reset's observation would raise both.
     agent = {"warmup_steps": 20, "learning_rate": 0.01, "target_period": 20, "widths": [8]}
@@ -77,6 +80,7 @@ def test_its_own_truncation_is_bootstrapped_through_from_the_real_observation(ru
     assert last(run(env, agent, steps=600, records=1), "value") == pytest.approx(2, abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_task_that_cannot_be_played_on_has_no_bias_unless_that_is_its_real_end(run):
     env = make(gym_probes.Clock, discount=1.0, ending=0, length=3, strict=True)
     agent = Preset(weights=((6.0, 2.0, 1.0, 0.0),))  # the returns are 3, 2 and 1
@@ -86,6 +90,7 @@ def test_a_task_that_cannot_be_played_on_has_no_bias_unless_that_is_its_real_end
     assert last(run(env.replace(finite_horizon=True), agent), "bias") == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_slow_simulator_gets_a_process_and_each_seed_stands_alone(run):
     def returns(seeds, **options):
         env = make(gym_probes.Slow, noise=1.0, discount=0.5, **options)
@@ -99,6 +104,7 @@ def test_a_slow_simulator_gets_a_process_and_each_seed_stands_alone(run):
     assert (together[0] != together[1]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["false", "true"])
 def test_an_exception_comes_with_its_traceback_and_finished_work_is_kept(write, command, workers):
     write("mine.py", Path(gym_probes.__file__).read_text(encoding="utf-8"))
@@ -118,6 +124,7 @@ def test_an_exception_comes_with_its_traceback_and_finished_work_is_kept(write, 
     assert jb.load("out")["finished_seeds"].values.tolist() == ["0:1", ""]
 
 
+@pytest.mark.slow
 def test_an_edited_class_is_trained_again_under_the_id_that_its_module_registers(write):
     source = """
         import gymnasium, gym_probes
@@ -140,6 +147,7 @@ def test_an_edited_class_is_trained_again_under_the_id_that_its_module_registers
     del gymnasium.registry["Mine-v0"]
 
 
+@pytest.mark.slow
 def test_a_table_learns_discrete_observations_by_episodes(run):
     env = make(gym_probes.Corridor, size=2, discount=1.0)
     agent, options = {"learning_rate": 1.0}, {"episodes": 60, "steps": None, "records": 2}
@@ -154,6 +162,7 @@ def test_a_table_learns_discrete_observations_by_episodes(run):
     np.testing.assert_array_equal(alone["return"][0, 0], together["return"][0, 3])
 
 
+@pytest.mark.slow
 def test_a_table_beats_sticking_at_blackjack(run):
     # Always sticking earns −0.18, and the best play −0.04.
     agent = {"learning_rate": 1.0, "learning_rate_power": 1.0, "epsilon": 0.5}
@@ -168,6 +177,7 @@ def test_a_table_beats_sticking_at_blackjack(run):
     assert act([(20, 5, 0), (12, 10, 0)]).shape == (2,)
 
 
+@pytest.mark.slow
 def test_a_constructors_arguments_are_settings_of_a_table(run):
     lake = {"name": "gymnasium/FrozenLake-v1", "is_slippery": False}
     dataset = run(lake | {"sweep": {"desc": [["SFF", "FHG"], ["SG"]]}}, {})
@@ -175,6 +185,7 @@ def test_a_constructors_arguments_are_settings_of_a_table(run):
     assert jb.run("out/experiment.toml", out="out", report=False, progress=pytest.fail)
 
 
+@pytest.mark.slow
 def test_what_departs_from_its_table_is_simulated(run):
     class Windy(gymnasium.envs.toy_text.FrozenLakeEnv):
         def step(self, action):
@@ -186,6 +197,7 @@ def test_what_departs_from_its_table_is_simulated(run):
     assert last(dataset, "eval_return") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "task", ["Acrobot-v1", "Pendulum-v1", "LunarLander-v3", "BipedalWalker-v3"]
 )
@@ -229,6 +241,7 @@ def test_mistakes_in_arguments_are_named():
         make(gym_probes.Fleeting, strict="yes")
 
 
+@pytest.mark.slow
 def test_any_argument_is_a_setting_and_each_simulator_gets_its_own_copy(run):
     def paying(config=None, weights=np.ones(2), cap=np.inf, **others):  # noqa: B008
         pay = config.pop("pay") * weights.sum() + others["Bonus"]
@@ -242,6 +255,7 @@ def test_any_argument_is_a_setting_and_each_simulator_gets_its_own_copy(run):
     assert jb.plot(dataset, "return")
 
 
+@pytest.mark.slow
 def test_a_ready_made_object_has_its_limit_as_a_setting_and_its_policy_can_be_loaded(run):
     task = gymnasium.make("Pendulum-v1", max_episode_steps=2)
     assert make(task).time_limit == 2

@@ -61,11 +61,13 @@ def test_sticky_actions_stick():
     assert (batch.reward != batch.action).mean() == pytest.approx(0.25, abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_wrapper_keeps_its_memory_through_the_time_limit():
     run, _ = played(make(LogWrapper(probes.Clock()), time_limit=3), 7)
     assert run.episode.env.task.returned_episode_returns == 3
 
 
+@pytest.mark.slow
 def test_its_own_truncation_is_bootstrapped_through():
     class Early(probes.Clock):
         def is_truncated(self, state, params):
@@ -79,6 +81,7 @@ def test_its_own_truncation_is_bootstrapped_through():
     assert (metrics["bias"][0], metrics["rmse"][0]) == pytest.approx((1, 5**0.5), abs=2e-3)
 
 
+@pytest.mark.slow
 def test_a_wrapper_that_cuts_episodes_short_leaves_the_bias_missing():
     class Capped(GymnaxWrapper):
         def step(self, key, state, action, params=None):
@@ -88,6 +91,7 @@ def test_a_wrapper_that_cuts_episodes_short_leaves_the_bias_missing():
     assert np.isnan(metrics["bias"]) and metrics["eval_return"] == 2
 
 
+@pytest.mark.slow
 def test_a_horizon_that_the_agent_sees_is_a_real_end():
     env = make("gymnax/DiscountingChain-bsuite", time_limit=10)
     _, batch = played(env, 12)
@@ -95,6 +99,7 @@ def test_a_horizon_that_the_agent_sees_is_a_real_end():
     np.testing.assert_allclose(batch.observation[:10, 1], np.arange(10) / 10)
 
 
+@pytest.mark.slow
 def test_a_constructors_arguments_are_settings(tmp_path):
     sea = make("gymnax/DeepSea-bsuite", size=3)
     assert (sea.time_limit, sea.replace(size=20).time_limit) == (3, 20)
@@ -107,6 +112,7 @@ def test_a_constructors_arguments_are_settings(tmp_path):
     assert jb.load_policy(tmp_path, size=5).values(np.zeros((7, 5, 5))).shape == (7, 2)
 
 
+@pytest.mark.slow
 def test_a_table_learns_gymnaxs_lake():
     env = make("gymnax/FrozenLake-misc", desc=["SFF", "FHG"], is_slippery=False)
     agent = jb.agents.Tabular(epsilon=1.0, learning_rate=1.0)
@@ -133,6 +139,7 @@ def test_nested_observations_are_flattened_as_gymnasium_does():
     np.testing.assert_array_equal(make(Nested).reset(KEY)[1], gymnasium.spaces.flatten(space, seen))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", gymnax.registered_envs)
 def test_every_registered_task_trains_with_its_own_rewards_and_endings(name, monkeypatch):
     digits = np.zeros((3, 2, 2), np.uint8), np.arange(3)

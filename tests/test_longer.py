@@ -40,6 +40,7 @@ def assert_same(a, b):
     xr.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["steps", "episodes"])
 def test_at_the_defaults_twice_and_then_six_times_as_long(run, caplog, unit):
     first, _ = run(TABLES, **{unit: 150})
@@ -51,6 +52,7 @@ def test_at_the_defaults_twice_and_then_six_times_as_long(run, caplog, unit):
     xr.testing.assert_equal(jb.load("out/replaced/1"), first)
 
 
+@pytest.mark.slow
 def test_returns_that_are_held_over_records_and_a_regret_that_is_seldom_measured(run):
     # Episodes outlast many records, and 36 states make regret costly.
     slow = {"env": {"name": "grid_world", "size": 6, "time_limit": 70}, "agents": {"QL": {}}}
@@ -61,6 +63,7 @@ def test_returns_that_are_held_over_records_and_a_regret_that_is_seldom_measured
     assert_same(longer, run(slow, "fresh", steps=1000)[0])
 
 
+@pytest.mark.slow
 def test_steps_after_the_last_record_count_in_the_next(run):
     run(TABLES, steps=50, records=[10, 20])
     longer, trained = run(TABLES, steps=70, records=[20, 60])
@@ -68,6 +71,7 @@ def test_steps_after_the_last_record_count_in_the_next(run):
     assert_same(longer, run(TABLES, "fresh", steps=70, records=[20, 60])[0])
 
 
+@pytest.mark.slow
 def test_new_seeds_and_agents_start_while_the_others_go_on(run):
     run(TABLES, episodes=20, records=2)
     grown = {"episodes": 60, "records": 3, "seeds": 5, "agents": TABLES["agents"] | {"DQL": {}}}
@@ -76,6 +80,7 @@ def test_new_seeds_and_agents_start_while_the_others_go_on(run):
     assert_same(longer, run(TABLES, "fresh", **grown)[0])
 
 
+@pytest.mark.slow
 def test_a_short_replay_grows_and_then_wraps_as_if_it_had_been_whole(run, monkeypatch):
     monkeypatch.setattr(states, "PIECE_BYTES", 200)
     rainbow = SMALL | {"replay_capacity": 1100, "categories": 5}
@@ -97,6 +102,7 @@ def test_a_short_replay_grows_and_then_wraps_as_if_it_had_been_whole(run, monkey
         np.testing.assert_allclose(longer[name][0, 1], expected[name], rtol=2e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_longer_run_that_is_stopped_resumes_and_leaves_the_shorter_in_place(run):
     first, _ = run(TABLES, episodes=100)
     with pytest.raises(KeyboardInterrupt):
@@ -113,6 +119,7 @@ def test_a_longer_run_that_is_stopped_resumes_and_leaves_the_shorter_in_place(ru
     assert not Path("out/checkpoint").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "then", "reason"),
     [
@@ -130,6 +137,7 @@ def test_where_it_cannot_go_on_it_says_so_before_training(run, caplog, first, th
     assert compiling == "Compiling"
 
 
+@pytest.mark.slow
 def test_truly_ppo_goes_on(run):
     document = {
         "env": "gymnax/Pendulum-v1",
@@ -141,6 +149,7 @@ def test_truly_ppo_goes_on(run):
     assert run(document, steps=40)[1] == 20
 
 
+@pytest.mark.slow
 def test_the_plan_says_which_states_are_kept_and_the_folder_holds_that_much(run):
     document = TABLES | {"episodes": 5, "seeds": 1, "state_megabytes": 0.005}
     plan = jb.plan(jb.Experiment(**document))
@@ -151,6 +160,7 @@ def test_the_plan_says_which_states_are_kept_and_the_folder_holds_that_much(run)
     assert size == pytest.approx(plan.groups[1].final_bytes, abs=1_000)  # the header
 
 
+@pytest.mark.slow
 def test_states_may_be_deleted_or_cut_short(run):
     run(TABLES, episodes=10)
     shutil.copytree("out", "cut")
@@ -169,6 +179,7 @@ def test_twice_as_long_goes_on_whatever_the_number_of_records(run, records):
     assert_same(longer, run(costly, "fresh", steps=666)[0])
 
 
+@pytest.mark.slow
 def test_states_go_with_the_runs_that_they_belong_to(run):
     for seeds in ("0:3", "1:4", "2:5"):
         run(TABLES, episodes=5, seeds=seeds)

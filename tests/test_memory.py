@@ -36,6 +36,7 @@ def test_a_short_run_holds_only_the_rows_that_it_can_fill():
     assert size(100_100) - size(100) == pytest.approx(100_000 * row, rel=0.01)
 
 
+@pytest.mark.slow
 def test_neither_the_start_nor_a_call_has_a_second_replay():
     sweep = Sweep(expand(deep(10**6, replay_capacity=10**6)))
     program = program_of(sweep, *sweep.lay_out())
@@ -92,6 +93,7 @@ def test_on_an_accelerator_the_hosts_memory_bounds_a_wave_too(monkeypatch):
     assert plan.groups[0].waves > 5 and "on the host" in str(plan)
 
 
+@pytest.mark.slow
 def test_a_dense_mdp_is_deduplicated_and_stored_once_as_an_array(write):
     rng = np.random.default_rng(0)
     probability = rng.dirichlet(np.ones(60), (60, 2))

@@ -58,6 +58,7 @@ def test_members_that_all_learn_alike_are_no_ensemble():
     np.testing.assert_allclose(metrics["member_correlation"], 1, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_regret_of_walking_into_a_wall_for_ever():
     up = np.tile([1, 0, 0, 0], (48, 1))
     assert of_table(make("gymnasium/CliffWalking-v1"), up)["regret"] == 1_000 - 13
@@ -103,6 +104,7 @@ def test_regret_agrees_with_a_direct_evaluation_of_the_policy(states, discount):
         )
 
 
+@pytest.mark.slow
 def test_a_large_mdps_regret_is_measured_as_often_as_evaluations_are(tmp_path):
     source = jb.Experiment(
         steps=100, seeds=2, env="gymnasium/Taxi-v4", agents={"A": {"learning_rate": 0}}
@@ -127,6 +129,7 @@ def test_a_runs_last_return_stands_until_another_episode_ends():
     assert first != second
 
 
+@pytest.mark.slow
 def test_every_run_counts_in_the_grid_worlds_return(tmp_path):
     last = jb.run("grid_world", seeds=200, out=tmp_path, report=False).isel(step=-1)
     assert (last["return_count"] == 200).all() and (last["optimal_action_count"] == 200).all()

@@ -43,6 +43,7 @@ def test_the_hooks_keep_state_and_fields_and_change_what_is_learnt():
     jb.testing.check_agent(agent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AGENTS)
 def test_the_built_in_agents_keep_the_contract(name):
     small = {"actor_widths": (4,), "critic_widths": (4,), "batch_size": 4, "widths": (4,)}
@@ -88,6 +89,7 @@ def visits(agent, env, state):
     return state.visits
 
 
+@pytest.mark.slow
 def test_a_users_metric_may_be_a_vector(tmp_path):
     source = jb.Experiment(
         episodes=10, records=2, seeds=3, env="chain", agents={"QL": {}, "DQL": {}},

@@ -57,6 +57,7 @@ def test_the_users_files_stay_where_they_are_whatever_is_run(write):
     assert [file.stem for file in sorted(OUT.glob("parameters/*-*/*"))] == ["2", "3"]
 
 
+@pytest.mark.slow
 def test_an_experiment_file_among_its_results_is_never_rewritten(write):
     source = write("experiment.toml", FILE)
     for changes in ({}, {"seeds": 3}, {"seeds": 1, "overwrite": True}, {"set": {"env.std": 2}}):
@@ -74,6 +75,7 @@ def test_our_own_file_becomes_the_users_once_they_edit_it(first):
     assert snapshot(OUT / "replaced") == {"1/summary.csv": b"annotated"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_disk_that_fills_at_any_write_leaves_the_old_results(first, monkeypatch, overwrite):
     before, real = snapshot(OUT), os.fsync
@@ -95,6 +97,7 @@ def test_a_disk_that_fills_at_any_write_leaves_the_old_results(first, monkeypatc
     assert (OUT / "replaced").exists() != overwrite
 
 
+@pytest.mark.slow
 def test_a_full_disk_during_a_checkpoint_is_one_line(first, spawn):
     script = """if True:
         import resource, signal, sys
@@ -135,6 +138,7 @@ def test_parameters_that_are_gone_are_made_again(first, caplog):
     assert jb.load_policy(OUT, seed=1).parameters.any()
 
 
+@pytest.mark.slow
 def test_a_sweep_that_was_stopped_is_not_lost_to_another(write, caplog):
     write("e.toml", FILE)
     with pytest.raises(KeyboardInterrupt):
@@ -177,6 +181,7 @@ def test_a_file_in_the_place_of_a_subfolder_is_refused_before_training(write, na
     assert snapshot(OUT) == {name: b"mine"}
 
 
+@pytest.mark.slow
 def test_an_edited_experiment_file_keeps_its_arrays(write):
     env = {"name": "finite_mdp", "next_state": [[0] * 1001], "reward": 0}
     jb.run(jb.Experiment(steps=1, seeds=1, env=env, agents={"QL": {}}), out=OUT, report=False)
@@ -186,6 +191,7 @@ def test_an_edited_experiment_file_keeps_its_arrays(write):
     assert jb.plan(source).seeds == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [os.remove, lambda file: os.truncate(file, 20)])
 def test_a_damaged_checkpoint_or_ledger_costs_only_time(first, caplog, damage):
     damage(OUT / ".written.json")

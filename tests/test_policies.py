@@ -54,6 +54,7 @@ def test_a_state_that_does_not_exist_is_refused(on_the_lake, observation):
         on_the_lake(observation)
 
 
+@pytest.mark.slow
 def test_continuous_actions_are_in_the_tasks_space_for_one_or_a_batch():
     act, env = (
         untrained(jb.agents.SAC(), make("gymnasium/Pendulum-v1")),
@@ -102,6 +103,7 @@ class FarAway(probes.Clock):
         return jnp.array([500 + state.time / 8]), state, 100.0 * state.time, state.time == 3, {}
 
 
+@pytest.mark.slow
 def test_trained_statistics_and_the_tasks_own_units_reach_evaluation_and_policies(tmp_path):
     # The values are 100 + 200 / 2 + 300 / 4, 200 + 300 / 2, and 300.
     agent = SMALL_DQN | {"normalize_observations": True, "reward_scale": 0.01}
@@ -115,6 +117,7 @@ def test_trained_statistics_and_the_tasks_own_units_reach_evaluation_and_policie
     np.testing.assert_allclose(values.max(1), [275, 350, 300], atol=8)
 
 
+@pytest.mark.slow
 def test_sacs_entropy_is_in_the_tasks_units_too():
     # Q = 2 + (α / scale) H (γ + γ² + ...), where H is log 2 at best.
     agent = jb.agents.SAC(
@@ -143,6 +146,7 @@ def test_play_films_the_greedy_episode(write):
     assert places in ([2, 1, 0], [2, 3, 4])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "options"),
     [

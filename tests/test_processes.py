@@ -78,6 +78,7 @@ class Hollow(probes.Fleeting):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["gymnax/SpaceInvaders-MinAtar", "hollow:Hollow"])
 def test_a_task_that_holds_an_empty_array_compiles_for_several_devices(write, command, env):
     # As a constant or as state, one crashed the compiler of jax 0.11.
@@ -142,6 +143,7 @@ def test_help_needs_no_jax_and_importing_changes_none_of_its_settings(spawn):
     assert (process.communicate()[0], process.returncode) == ("", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "deaths"),
     [
@@ -188,6 +190,7 @@ def test_a_killed_sweep_resumes_to_the_uninterrupted_result(write, spawn, one_de
     ]
 
 
+@pytest.mark.slow
 def test_four_devices_and_two_hosts_give_what_one_device_does(write, spawn, command):
     write("e.toml", TABULAR.replace("1e-4", "1").replace("seconds = 0", "seconds = 1e6"))
     expected, totals = jb.run("e.toml", report=False), []
@@ -229,6 +232,7 @@ def test_four_devices_and_two_hosts_give_what_one_device_does(write, spawn, comm
         xr.testing.assert_allclose(dataset, longer, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_study_resumes_after_a_kill_reuses_its_cases_and_calls_back(
     write, spawn, caplog, one_device
 ):
@@ -258,6 +262,7 @@ def test_a_study_resumes_after_a_kill_reuses_its_cases_and_calls_back(
     xr.testing.assert_allclose(longer, fresh, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_stops_a_distributed_run_that_is_compiling(write, spawn, number):
     write("e.toml", DEEP)

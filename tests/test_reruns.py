@@ -40,6 +40,7 @@ def identity(experiment):
         return Sweep(expand(experiment)).digest
 
 
+@pytest.mark.slow
 def test_only_what_is_new_is_computed(write):
     write("e.toml", FILE)
     assert [run()[1], run()[1], run(seeds=8)[1]] == [8, 0, 8]
@@ -50,6 +51,7 @@ def test_only_what_is_new_is_computed(write):
     assert not (OUT / "replaced").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "trained"),
     [({"seeds": 2}, 4), ({"set": {"agents.Q.epsilon": 0.2}}, 0), ({"set": {"env.std": 2}}, 8)],
@@ -177,6 +179,7 @@ def test_a_full_disk_leaves_the_last_good_state(write, monkeypatch):
     assert run(seeds=8)[1] == 8
 
 
+@pytest.mark.slow
 def test_closures_and_a_notebooks_globals_decide_reuse_too():
     scale = [1.0]
 
@@ -206,6 +209,7 @@ def test_closures_and_a_notebooks_globals_decide_reuse_too():
     assert (fingerprints(0.2) != before).all()
 
 
+@pytest.mark.slow
 def test_a_smaller_grid_reuses_runs_whose_curves_were_not_kept(write):
     write("e.toml", "curves_megabytes = 5e-4" + FILE)
     assert run()[0].sizes["seed"] == 2
@@ -228,6 +232,7 @@ def test_a_checkpoint_that_no_longer_fits_is_neither_used_nor_lost_unasked(write
     assert trained == 8 and dataset.attrs["complete"]
 
 
+@pytest.mark.slow
 def test_a_signal_in_the_last_call_lets_the_sweep_finish(write):
     def stop(record):
         os.kill(os.getpid(), signal.SIGTERM)

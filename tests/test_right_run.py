@@ -71,6 +71,7 @@ def test_the_module_beside_the_file_is_trained_and_the_users_import_is_left(writ
         del sys.modules["mine"], sys.modules["scales"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("helper", "imports", "inside"),
     [
@@ -91,6 +92,7 @@ def test_an_edited_helper_counts_wherever_it_lies(
     assert "Training Mine on finite_mdp from the start: the code, or data" in caplog.text
 
 
+@pytest.mark.slow
 def test_what_runs_on_the_host_is_never_reused(write, caplog):
     call = 'jax.pure_callback(scaled, z[0], z[0], vmap_method="sequential")'
     scaled = "scaled = lambda z: z * float(open('scale.txt').read())"
@@ -103,6 +105,7 @@ def test_what_runs_on_the_host_is_never_reused(write, caplog):
     assert not Path("out/states").exists()
 
 
+@pytest.mark.slow
 def test_printing_from_a_rule_does_not_stop_reuse(write):
     write_rule(write, "lab", "z[0]", inside="jax.debug.callback(lambda: None)")
     value("lab/e.toml")
@@ -135,6 +138,7 @@ class Paying(probes.Fleeting):
         return observation, state, self.pay, True, info
 
 
+@pytest.mark.slow
 def test_an_environment_object_counts_with_its_own_attributes(write):
     def run(task):
         agents = {"DQN": {"widths": [4]}}
@@ -159,6 +163,7 @@ def test_a_stored_experiment_says_when_it_has_lost_an_object(write, code):
         jb.plan(write("e.toml", text))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["precision", "back end", "setting"])
 def test_the_run_says_what_has_changed(write, monkeypatch, caplog, change):
     experiment = jb.Experiment(episodes=2, seeds=1, env="chain", agents={"QL": {}})
@@ -178,6 +183,7 @@ def test_the_run_says_what_has_changed(write, monkeypatch, caplog, change):
     assert trained and f"Training QL on chain from the start: {said[change]}" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "other"),
     [
@@ -235,6 +241,7 @@ def test_flaxs_static_fields_are_static():
     assert jax.tree.leaves(Rule()) == []
 
 
+@pytest.mark.slow
 def test_lists_folders_and_dicts_will_do_where_users_give_them(write):
     experiment = jb.Experiment(episodes=4, seeds=3, env="chain", agents={"QL": {}, "DQL": {}})
     datasets = [jb.run(experiment, out=out, report=False) for out in "ab"]
@@ -267,6 +274,7 @@ class Shift(jb.rules.QL):
         return z[0] + self.by
 
 
+@pytest.mark.slow
 def test_settings_inside_settings_are_trained_and_told_apart(write):
     line = jb.Experiment.load(write("e.toml", LINE))
     rules = {
@@ -298,6 +306,7 @@ def test_a_helper_that_the_user_has_imported_from_elsewhere_is_read_anew(write, 
     assert value("lab/e.toml") == 30
 
 
+@pytest.mark.slow
 def test_a_library_outside_site_packages_is_imported_once(write, monkeypatch):
     write_rule(write, "lab", "z[0]", "import a_library")
     write("target/a_library-1.0.dist-info/METADATA", "")

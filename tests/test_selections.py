@@ -66,6 +66,7 @@ def confirmed(best):
     )
 
 
+@pytest.mark.slow
 def test_seeds(run, whole):
     alone = run(seeds="6:12")
     for selected in (
@@ -87,6 +88,7 @@ def test_one_seed_is_drawn_and_cannot_be_compared(whole):
         jb.compare(one)
 
 
+@pytest.mark.slow
 def test_times(run, whole):
     alone = run(episodes=20, records=[10, 20])
     for selected in (
@@ -128,6 +130,7 @@ def test_some_variables_will_do(whole):
     np.testing.assert_array_equal(ours[1], theirs[1])
 
 
+@pytest.mark.slow
 def test_seeds_whose_curves_were_not_kept_are_said_to_be_missing(run):
     selected = run(curves_megabytes=0.01).sel(seed=slice(4, None))
     for finding in (jb.compare(selected), jb.best(selected)):

@@ -115,6 +115,7 @@ def test_a_seed_is_the_same_alone_and_in_padded_waves(lab, folder, tmp_path):
     assert progress[-1].done == progress[-1].total == 10
 
 
+@pytest.mark.slow
 def test_the_identity_follows_seeds_settings_and_the_users_code(tmp_path):
     def identity(changes, code=MINE):
         agents = {"mine": {"rule": "mine:Shifted", "members": 1}}

@@ -64,6 +64,7 @@ def test_atoms_that_rounding_has_swapped_still_blend_to_the_right_mean(is_sorted
     np.testing.assert_allclose(change.mean(1), 0.1 * (target.mean(1) - own.mean(1)), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_tqc_without_truncation_is_averaged():
     rules = TQC(members=2, atoms=7, drop=0.0), Averaged(members=2)
     curves = [
@@ -73,6 +74,7 @@ def test_tqc_without_truncation_is_averaged():
     np.testing.assert_allclose(*curves, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [Averaged(members=2), Maxmin(members=3), EBQL(members=3)])
 def test_members_that_all_learn_from_equal_tables_are_ql(rule):
     curves = [
@@ -142,6 +144,7 @@ def matches_the_meta_chain(rule, actions, early, late, bias):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "row",
     [
@@ -163,6 +166,7 @@ def test_the_meta_chain(row):
     assert matches_the_meta_chain(*row)
 
 
+@pytest.mark.slow
 def test_a_rule_that_lets_the_selector_evaluate_too_fails_that_test():
     class Leaky(EBQL):
         evaluate = Rule.evaluate
@@ -179,12 +183,14 @@ def test_the_grid_world(rule, power, value):
     assert agrees(seeds(agent, GridWorld(), 256, steps=10_000, records=1)["value"], value, 0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rule", "value", "error"), [(QL(), 94, 2), (DQL(), 0.6, 0.2)])
 def test_roulette(rule, value, error):
     agent = Tabular(rule=rule, learning_rate=1.0, learning_rate_power=1.0, epsilon=1.0)
     assert agrees(seeds(agent, Roulette(), 32, steps=100_000, records=1)["value"], value, error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("agent", "earned"), [(Tabular, -50.5), (Sarsa, -26.6)])
 def test_cliff_walking(agent, earned):
     env = jb.envs.make("gymnasium/CliffWalking-v1")
@@ -195,6 +201,7 @@ def test_cliff_walking(agent, earned):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["steps", "episodes"])
 @pytest.mark.parametrize(
     "agent",
@@ -276,6 +283,7 @@ def test_a_run_that_overflows_is_marked_and_missing_from_then_on():
     assert np.isnan(metrics["return"]).tolist() == [False, True]
 
 
+@pytest.mark.slow
 def test_a_user_who_has_enabled_float64_gets_the_same_run():
     def curve(epsilon):
         agent = Tabular(rule=TQC(members=2, atoms=10), epsilon=epsilon)
@@ -288,6 +296,7 @@ def test_a_user_who_has_enabled_float64_gets_the_same_run():
         )
 
 
+@pytest.mark.slow
 def test_tables_start_at_the_given_value_and_spread():
     def first_table(std):
         agent = Tabular(rule=Averaged(), learning_rate=0.0, initial_value=3.0, initial_std=std)

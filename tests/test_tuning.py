@@ -158,6 +158,7 @@ def test_refusals_name_their_cause():
         best(tuned('env.name = "chain"\nagents.QL = {}', lambda *_: 0))
 
 
+@pytest.mark.slow
 def test_confirmation_runs_the_users_rule_in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "lab").mkdir()

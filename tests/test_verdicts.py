@@ -114,6 +114,7 @@ def test_a_figure_over_fewer_runs_says_how_many():
     assert "2 of 3" in comparison and "B members=2 on chain std=1 (1 of 3)" in comparison
 
 
+@pytest.mark.slow
 def test_infinite_values_are_counted_and_shown(tmp_path):
     def odds(agent, env, state):
         """Infinite unless the run has tried both of its first actions."""
