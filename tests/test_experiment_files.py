@@ -184,7 +184,7 @@ def test_python_objects_stand_in_for_tables(write):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(n, marks=[pytest.mark.envpool] * (n in ("atari", "dm_control", "mujoco")))
+        pytest.param(n, marks=[pytest.mark.envpool] * ("envpool/" in repr(jb.Experiment.load(n))))
         for n in bundled_names()
     ],
 )
