@@ -114,9 +114,9 @@ def score(
     quick: Annotated[
         bool, Option("--quick", help="Fewer settings and seeds, and no Q-network.")
     ] = False,
-    out: Annotated[Path, Option(help="Built-in rules' runs are reused from here.")] = Path(
-        "results/score"
-    ),
+    out: Annotated[
+        Path | None, Option(help="By default results/score. Built-in rules' runs are reused there.")
+    ] = None,
     first_seed: Annotated[int, Option(min=0, help="To repeat the sheet on other seeds.")] = 0,
     width: WidthOption = None,
 ) -> None:
@@ -125,8 +125,9 @@ def score(
     from jaxrl_bias.cli.progress import showing_rules
     from jaxrl_bias.report.figures.paper import on_paper
     from jaxrl_bias.results.directory import REPORT
-    from jaxrl_bias.scoring import score
+    from jaxrl_bias.scoring import FOLDER, score
 
+    out = out or FOLDER
     parts = (rule.rpartition("=") for rule in rules or [])
     given = [{label: rule} if label else rule for label, _, rule in parts]
     with on_paper(_value(width), None), _stoppable(out), showing_rules() as progress:

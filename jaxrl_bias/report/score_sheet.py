@@ -97,7 +97,9 @@ class ScoreSheet(Standings, Tabulated):
 
     def _biases(self, rule: str) -> pd.DataFrame:
         runs = self.runs["regret"].isel(config=self.runs["regret"]["agent"].values == rule)
-        settings = pd.DataFrame(self.table().cells.query("agent == @rule")["settings"].tolist())
+        settings = pd.DataFrame(
+            tabulate([runs], "regret", RANKED["regret"]).cells["settings"].tolist()
+        )
         shown = {"task": runs["env"].values.tolist()}
         shown |= {metric: final_cells(runs, metric) for metric in ("bias", "absolute_bias")}
         return pd.DataFrame(shown).join(settings.map(value_text))

@@ -99,11 +99,8 @@ def _note(note: str, panels: Sequence[Panel]) -> str:
 
 def _key(panels: Sequence[Panel]) -> dict[str, Look]:
     key = {series.label: series.look for panel in panels for series in panel.series}
-    return (
-        key | {"truth": key.get("truth", TRUTH)}
-        if any(p.truths or p.x_truths for p in panels)
-        else key
-    )
+    has_truth = any(panel.truths or panel.x_truths for panel in panels)
+    return key | {"truth": key.get("truth", TRUTH)} if has_truth else key
 
 
 def _draw(ax: Axes, panel: Panel) -> None:
