@@ -23,11 +23,13 @@ from benchmarks.harness import (
     row,
     speed,
     table,
+    verdict,
 )
 
 ON_CPU = machine()["backend"] == "cpu"
 PEER_COLUMNS = "work", "peer", "ours /s", "peer /s", "ratio", "must", "aim", "compile s"
 ON_THE_HOST = "gymnasium/Pendulum-v1"
+HOPPER = "envpool/Hopper-v4"
 SCREENS = "benchmarks.screens:Screens"
 
 
@@ -89,6 +91,18 @@ def agents() -> None:
     steps, targets = (1_000, (None, None)) if ON_CPU else (50_000, (40, 75))
     us, them = ours(deep(PENDULUM, TQC, 1, steps)), speed("peers", "sb3-tqc", 1, 200)
     against(f"TQC 5×(3×512), 1 seed, {steps:,} steps", "sb3-contrib", us, them, *targets)
+
+
+def hopper() -> None:
+    """No peer trains so many runs of this size at once, so the targets are rates."""
+    table("TQC at the paper's size on Hopper", "work", "updates/s", "must", "aim", "compile s")
+    seeds, steps, targets = (1, 300, (None, None)) if ON_CPU else (32, 10_000, (9_000, 16_000))
+    # Evaluations of the paper's run are 150,000 steps apart, so one is already more than its share.
+    agent = {"rule": "tqc", "precision": "bfloat16"}
+    us = ours(deep(HOPPER, agent, seeds, steps, evaluation={"every": 100}))
+    cells = (verdict(target, us.rate >= (target or 0), unit="") for target in targets)
+    work = f"bfloat16, {seeds} seeds, {steps:,} steps, one evaluation"
+    row(work, rate_text(us.rate), *cells, f"{us.compile:.1f}")
 
 
 def gymnasium() -> None:
@@ -278,7 +292,7 @@ def commands() -> None:
 
 def main() -> None:
     every = (
-        tabular, grid, agents, gymnasium, baselines, other_agents, atari, ways_in, inputs,
+        tabular, grid, agents, hopper, gymnasium, baselines, other_agents, atari, ways_in, inputs,
         ensemble_sizes, measuring, memory, commands,
     )  # fmt: skip
     tables = {f.__name__: f for f in every}

@@ -91,8 +91,8 @@ def _processor() -> str:
     return ", family ".join(names[1::-1]) or platform.processor()
 
 
-def verdict(target: float | None, is_met: bool) -> str:
-    return "" if target is None else f"{target:g}×{'' if is_met else ' **missed**'}"
+def verdict(target: float | None, is_met: bool, unit: str = "×") -> str:
+    return "" if target is None else f"{target:,g}{unit}{'' if is_met else ' **missed**'}"
 
 
 def at_least(ratio: float, must: float | None, aim: float | None) -> list[str]:
