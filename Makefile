@@ -3,16 +3,14 @@
 # make meta_chain SEEDS=100000     any file in experiments/; also STEPS, EPISODES, OUT and ARGS
 # make check-device                is this GPU or TPU right, and how fast? Under eight minutes
 # make test | test-slow | lint | bench | test-learning
-# make test-floors                 some of the tests, on the oldest libraries that are allowed
 # make test-h100 | launches        the programs, compiled for an H100 on Linux with no GPU at hand
-# make test-bundled                every experiment, shortened; test-bundled-both, on each JAX supported
+# make test-bundled                every experiment, shortened
 #
 # Set-up makes .venv, with the CUDA JAX that an NVIDIA GPU's driver supports if there is one.
 # ACCELERATOR=cpu|cuda|cuda12|cuda13|tpu overrides that, and VENV=/path/to/env installs into an
 # environment that you already have, JAX and all.
 
-PYTHON ?= python3
-NEWER_PYTHON ?= python3.12
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 ifeq ($(VENV),.venv)
 ACCELERATOR ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
@@ -33,7 +31,7 @@ OPTIONS = $(if $(SEEDS),--seeds "$(SEEDS)") $(if $(STEPS),--steps "$(STEPS)") \
 	$(if $(EPISODES),--episodes "$(EPISODES)") $(if $(OUT),--out "$(OUT)") $(ARGS)
 FOR_H100 = JAX_PLATFORMS=cpu PYTHONPATH="$(VENV)/plugin" $(PY)
 
-.PHONY: help setup setup-envpool check-device launches score test test-slow test-h100 test-floors test-learning test-bundled test-bundled-both lint bench $(EXPERIMENTS)
+.PHONY: help setup setup-box2d setup-envpool check-device launches score test test-slow test-h100 test-learning test-bundled lint bench $(EXPERIMENTS)
 
 help:
 	@sed -n 's/^# \{0,1\}//p' Makefile
@@ -53,14 +51,6 @@ test: setup
 test-slow: setup
 	$(PY) -m pytest -n 2 -m slow $(ARGS)
 
-test-floors:
-	$(PYTHON) -m venv .venv-floors
-	.venv-floors/bin/python -m pip install --quiet uv pytest pytest-xdist
-	.venv-floors/bin/uv pip install --quiet --python .venv-floors --resolution lowest-direct --editable .
-	.venv-floors/bin/jaxrl-bias run --help >/dev/null
-	.venv-floors/bin/python -m pytest -n 2 -m 'not learning' $(patsubst %,tests/test_%.py,formats own_files report selections studies) \
-		tests/test_processes.py::test_a_run_ends_with_a_table_and_a_report_and_compiles_only_once
-
 test-h100: $(STAMP)-plugin
 	$(FOR_H100) -m pytest -m h100 -n 2 tests/test_h100.py $(ARGS)
 
@@ -76,11 +66,6 @@ test-learning: setup-envpool
 test-bundled: setup-envpool
 	$(PY) -m pytest -m bundled -v --durations=0 $(ARGS)
 
-# Python 3.11 resolves to the oldest JAX that is supported, and later ones to the newest.
-test-bundled-both:
-	$(MAKE) test-bundled VENV=.venv-oldest PYTHON=python3.11
-	$(MAKE) test-bundled VENV=.venv-newest PYTHON=$(NEWER_PYTHON)
-
 lint: setup
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
@@ -91,9 +76,10 @@ bench: $(STAMP)-peers $(STAMP)-envpool
 	@$(PY) -m benchmarks $(ARGS)
 
 setup: $(STAMP)-$(EXTRAS)
+setup-box2d: $(STAMP)-box2d
 setup-envpool: $(STAMP)-envpool
 
-$(STAMP)-envpool $(STAMP)-peers: | setup
+$(STAMP)-box2d $(STAMP)-envpool $(STAMP)-peers: | setup
 
 # JAX's CUDA compiler without CUDA's libraries, in a folder that no other target sees.
 $(STAMP)-plugin: pyproject.toml | setup
@@ -108,5 +94,6 @@ $(STAMP)-%: pyproject.toml | $(VENV)/bin/python
 	@touch "$@"
 
 $(VENV)/bin/python:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14))' || \
+		{ echo "Python 3.14 is needed. Install it, or name it: make PYTHON=/path/to/python"; exit 1; }
 	$(PYTHON) -m venv "$(VENV)"

@@ -1,6 +1,6 @@
 """Guards on the hooks that a user's agent overrides."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +8,6 @@ import jax.numpy as jnp
 from jaxrl_bias.core.control import select
 from jaxrl_bias.core.errors import require
 from jaxrl_bias.core.settings import Scalar
-
-T = TypeVar("T")
 
 _OF_SOME_AGENTS = ("explore", "replay_fields", "before_update", "after_update")
 
@@ -25,7 +23,7 @@ def require_called(agent: Any) -> None:
         )
 
 
-def applied(hook: str, state: T, changed: T, active: Scalar) -> T:
+def applied[T](hook: str, state: T, changed: T, active: Scalar) -> T:
     """The state that a hook has returned, if the step is `active`."""
     problem = "" if changed is state else difference(state, changed)
     require(not problem, f"{hook} must return the state, and {problem}")

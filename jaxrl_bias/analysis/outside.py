@@ -4,7 +4,6 @@ import csv
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,7 +13,7 @@ from jaxrl_bias.analysis.reference import task_meaning
 from jaxrl_bias.core.errors import UserError, located, match_name, require
 
 # A CSV file or a frame with a row for each run; or by agent, a matrix [runs, tasks].
-Outside: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Mapping[str, ArrayLike]
+type Outside = str | os.PathLike[str] | pd.DataFrame | Mapping[str, ArrayLike]
 
 _COLUMNS = ["agent", "task", "score"]
 

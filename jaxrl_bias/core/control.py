@@ -9,7 +9,7 @@ not a constant. So there our loops run in chunks of constant length, and mask th
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,7 @@ from jax.dtypes import canonicalize_dtype, prng_key
 
 from jaxrl_bias.core.settings import Scalar
 
-T = TypeVar("T")
-Turn = Callable[[Array, Scalar, T], T]
+type Turn[T] = Callable[[Array, Scalar, T], T]
 
 CHUNK = 50  # turns of a loop between two waits of the host
 _FUSED_ON_CPU = 16  # terms
@@ -43,7 +42,7 @@ def lowered_for_cpu() -> Array:
     return jax.lax.platform_dependent(cpu=lambda: True, default=lambda: False)
 
 
-def repeat(turns: Scalar, body: Turn[T], state: T, most: int | None) -> T:
+def repeat[T](turns: Scalar, body: Turn[T], state: T, most: int | None) -> T:
     """`state = body(turn, active, state)`, a shared number of times.
 
     Given the `most` that `turns` can be, an accelerator always takes that many. Those past `turns`
@@ -63,7 +62,7 @@ def repeat(turns: Scalar, body: Turn[T], state: T, most: int | None) -> T:
         return jax.lax.while_loop(goes_on, take_turn, (jnp.int32(0), state))[1]
 
 
-def repeat_in_chunks(turns: Scalar, body: Turn[T], state: T) -> T:
+def repeat_in_chunks[T](turns: Scalar, body: Turn[T], state: T) -> T:
     """`repeat`, for any number of turns. A CPU takes them all as one chunk."""
 
     def chunk(carry: tuple[Array, T]) -> tuple[Array, T]:
@@ -74,7 +73,7 @@ def repeat_in_chunks(turns: Scalar, body: Turn[T], state: T) -> T:
     return jax.lax.while_loop(lambda carry: carry[0] < turns, chunk, (jnp.int32(0), state))[1]
 
 
-def repeat_while(
+def repeat_while[T](
     goes_on: Callable[[T], Array], body: Callable[[T], T], state: T, in_chunks: bool = True
 ) -> T:
     """Apply `body` until no run of the batch `goes_on`. It must leave a finished run as it is."""
@@ -85,7 +84,7 @@ def repeat_while(
     return jax.lax.while_loop(lambda s: batch_max(goes_on(s)), chunk if in_chunks else body, state)
 
 
-def when(condition: Scalar, change: Callable[[T], T], state: T) -> T:
+def when[T](condition: Scalar, change: Callable[[T], T], state: T) -> T:
     """Apply `change` if the shared `condition` holds. Unlike `lax.cond`, it works in place.
 
     It is a loop of no turns or one. XLA moves out of a loop whatever does not depend on its state,
@@ -94,7 +93,7 @@ def when(condition: Scalar, change: Callable[[T], T], state: T) -> T:
     return jax.lax.fori_loop(0, jnp.int32(condition), lambda _, state: change(state), state)
 
 
-def only_if(condition: Scalar, compute: Callable[[], T], otherwise: float) -> T:
+def only_if[T](condition: Scalar, compute: Callable[[], T], otherwise: float) -> T:
     """`compute()` if the shared `condition` holds, and else arrays filled with `otherwise`."""
     compute = jax.jit(compute)  # so that it is traced once
     traced, shapes = jax.make_jaxpr(compute, return_shape=True)()
@@ -104,7 +103,7 @@ def only_if(condition: Scalar, compute: Callable[[], T], otherwise: float) -> T:
     return jax.lax.cond(condition, compute, lambda: filled)
 
 
-def sum_over(term: Callable[..., T], *arrays: Any) -> T:
+def sum_over[T](term: Callable[..., T], *arrays: Any) -> T:
     """The sum of `term` over the leading axis of `arrays`, without storing the terms.
 
     Accelerators fuse a sum with what it adds up. XLA's CPU backend writes every term to memory
@@ -147,14 +146,14 @@ def compensated_add(total: Array, lost: Array, term: Scalar) -> tuple[Array, Arr
     return new, term - (new - total)
 
 
-def select(condition: Scalar, if_true: T, if_false: T) -> T:
+def select[T](condition: Scalar, if_true: T, if_false: T) -> T:
     """`jnp.where` over a pytree."""
     if condition is True:
         return if_true
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
 
 
-def set_row(rows: T, index: Array, row: Any, active: Scalar = True) -> T:
+def set_row[T](rows: T, index: Array, row: Any, active: Scalar = True) -> T:
     """Write one row of each array in place. Unless `active`, it is written as it was."""
 
     def written(array: Array, value: Any) -> Array:
@@ -165,7 +164,7 @@ def set_row(rows: T, index: Array, row: Any, active: Scalar = True) -> T:
     return jax.tree.map(written, rows, row)
 
 
-def strongly_typed(tree: T) -> T:
+def strongly_typed[T](tree: T) -> T:
     """Python scalars and weak types as plain arrays, so that a state never changes its types."""
 
     def strong(x: Any) -> Array:

@@ -6,7 +6,7 @@ import operator
 import typing
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import chex
 import jax
@@ -21,8 +21,6 @@ from jaxrl_bias.core.settings import (
     is_settings_class,
     options_of,
 )
-
-S = TypeVar("S", bound=Settings)
 
 AUTO_TEXT = "auto"
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -86,7 +84,7 @@ def convert_table(given: Mapping[str, Any], hints: Mapping[str, Any]) -> dict[st
     return converted
 
 
-def validated(settings: S) -> S:
+def validated[S: Settings](settings: S) -> S:
     """`settings` with every concrete field checked and in its declared type. Tracers pass."""
     hints = field_hints(type(settings))
     checked = {}

@@ -3,7 +3,7 @@
 import functools
 import pkgutil
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,8 +11,6 @@ import psutil
 from jax.experimental import multihost_utils
 
 from jaxrl_bias.core.cores import has_chosen_devices, usable_cores
-
-T = TypeVar("T")
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CPU_OPTIONS = {
@@ -86,7 +84,7 @@ def barrier() -> None:
     gather(0)
 
 
-def fetch(tree: T) -> T:
+def fetch[T](tree: T) -> T:
     """Sharded arrays, whole, on every host."""
     if jax.process_count() == 1:
         return jax.device_get(tree)
@@ -100,7 +98,7 @@ def fetch_part(array: Any, *sizes: int) -> np.ndarray:
     return fetch(array)[tuple(map(slice, sizes))]
 
 
-def place(tree: T, sharding: Any) -> T:
+def place[T](tree: T, sharding: Any) -> T:
     """Host arrays that every host has alike, on the devices."""
     if jax.process_count() == 1:
         return jax.device_put(tree, sharding)

@@ -191,8 +191,7 @@ def cut(remaining: Sequence[Seeds], shape: Shape) -> Iterator[list[Block]]:
     """
     queues = (_blocks(i, seeds, shape.width) for i, seeds in enumerate(remaining))
     blocks = heapq.merge(*queues, key=lambda block: block.seeds.ranges[0].start)
-    while wave := list(itertools.islice(blocks, shape.blocks)):
-        yield wave
+    return map(list, itertools.batched(blocks, shape.blocks))
 
 
 def _blocks(configuration: int, seeds: Seeds, width: int) -> Iterator[Block]:

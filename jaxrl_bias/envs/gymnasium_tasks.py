@@ -35,7 +35,7 @@ from jaxrl_bias.simulators.wrappers import (
 Maker = Callable[..., Any]
 
 _UNDISCOUNTED = ("gymnasium.envs.toy_text.cliffwalking", "gymnasium.envs.toy_text.blackjack")
-_ENGINES = ("box2d", "mujoco")  # that Gymnasium's own tasks run on
+_ENGINES = ("box2d", "box2d-py", "mujoco")  # that Gymnasium's own tasks run on
 _WORKER_BYTES = 10**8
 
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Mapping, Sequence
 from itertools import chain, zip_longest
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -16,7 +16,6 @@ from jaxrl_bias.results.naming import (
     panel_labels,
 )
 
-T = TypeVar("T")
 MOST_SERIES = 20
 MOST_PANELS = 12
 
@@ -76,7 +75,7 @@ def looks(
     return {label: look_of(config) for label, config in configs.items()}
 
 
-def spread(items: Sequence[T], most: int) -> list[T]:
+def spread[T](items: Sequence[T], most: int) -> list[T]:
     """At most so many items, evenly spaced from the first to the last."""
     return [items[round(i)] for i in np.linspace(0, len(items) - 1, min(most, len(items)))]
 

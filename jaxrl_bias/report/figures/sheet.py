@@ -7,7 +7,7 @@ import functools
 import math
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -20,7 +20,6 @@ from matplotlib.textpath import text_to_path
 from jaxrl_bias.report.figures.paper import paper
 from jaxrl_bias.report.figures.style import FONT_SIZE, INK, Look
 
-T = TypeVar("T")
 NewFigure = Callable[..., Figure]  # `Figure`, or `pyplot.figure` for one that is to be shown
 
 # In inches: the whole sheet's width, the room around each axes, and the parts of a legend.
@@ -154,13 +153,13 @@ def set_ticks(axis: Axis, ticks: Mapping[float, str]) -> None:
     axis.set_ticks(places, [ticks[place] for place in places], parse_math=False)
 
 
-def in_rows(items: Sequence[T], most: int) -> list[list[T]]:
+def in_rows[T](items: Sequence[T], most: int) -> list[list[T]]:
     """As few rows of at most `most` items as will do, about equally long."""
     length = math.ceil(len(items) / math.ceil(len(items) / most))
     return [list(items[first : first + length]) for first in range(0, len(items), length)]
 
 
-def flowing(items: Sequence[T]) -> list[list[T]]:
+def flowing[T](items: Sequence[T]) -> list[list[T]]:
     """Rows of panels that may break anywhere. On paper, `sheet` decides how many fit."""
     return [list(items)] if paper().width else in_rows(items, 3)
 

@@ -28,7 +28,7 @@ def sweep_panels(
     numbers = np.array(list(positions.values()))
     logarithmic = bool(numbers[0] > 0 and _closest(np.log(numbers)) > 1.5 * _closest(numbers))
     named = _apart(np.log(numbers) if logarithmic else numbers)
-    ticks = {numbers[i]: values[i] for i in (named if is_number else range(len(values)))}
+    ticks = {float(numbers[i]): values[i] for i in (named if is_number else range(len(values)))}
 
     def series(label: str, configs: list[int]) -> Series:
         look = selection.looks[label]

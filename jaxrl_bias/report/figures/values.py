@@ -44,7 +44,8 @@ def _panel(
     legal = np.isfinite(truth)
     states, actions = np.nonzero(legal)
     if np.ptp(states) == 0:
-        x, widths, x_label, named = actions, np.ones(len(actions)), "Action", actions
+        x, widths = actions.astype(float), np.ones(len(actions))
+        x_label, named = "Action", actions
         name = str
     else:  # a state's actions share the room about its number
         widths = 0.84 / legal.sum(1)[states]
