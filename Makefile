@@ -30,6 +30,8 @@ ON_ENVPOOL := $(basename $(notdir $(shell grep -il '"envpool/' experiments/*.tom
 OPTIONS = $(if $(SEEDS),--seeds "$(SEEDS)") $(if $(STEPS),--steps "$(STEPS)") \
 	$(if $(EPISODES),--episodes "$(EPISODES)") $(if $(OUT),--out "$(OUT)") $(ARGS)
 FOR_H100 = JAX_PLATFORMS=cpu PYTHONPATH="$(VENV)/plugin" $(PY)
+need_python = $(1) -c 'import sys; sys.exit(sys.version_info < (3, 14))' \
+	|| { echo "Python 3.14 is needed. $(2)"; exit 1; }
 
 .PHONY: help setup setup-box2d setup-envpool check-device launches score test test-slow test-h100 test-learning test-bundled lint bench $(EXPERIMENTS)
 
@@ -89,11 +91,11 @@ $(STAMP)-plugin: pyproject.toml | setup
 	@touch "$@"
 
 $(STAMP)-%: pyproject.toml | $(VENV)/bin/python
+	@$(call need_python,$(PY),$(VENV) has an older one. Delete it or name another)
 	$(PY) -m pip --version >/dev/null 2>&1 || $(PY) -m ensurepip
 	$(PY) -m pip install --quiet --editable ".[$*]"
 	@touch "$@"
 
 $(VENV)/bin/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14))' || \
-		{ echo "Python 3.14 is needed. Install it, or name it: make PYTHON=/path/to/python"; exit 1; }
+	@$(call need_python,$(PYTHON),Install it or name it: make PYTHON=/path/to/python)
 	$(PYTHON) -m venv "$(VENV)"

@@ -95,13 +95,13 @@ def agents() -> None:
 
 def hopper() -> None:
     """No peer trains so many runs of this size at once, so the targets are rates."""
-    table("TQC at the paper's size on Hopper", "work", "updates/s", "must", "aim", "compile s")
+    table("TQC 5×(3×512) on Hopper", "work", "updates/s", "must", "aim", "compile s")
     seeds, steps, targets = (1, 300, (None, None)) if ON_CPU else (32, 10_000, (9_000, 16_000))
     # Evaluations of the paper's run are 150,000 steps apart, so one is already more than its share.
     agent = {"rule": "tqc", "precision": "bfloat16"}
     us = ours(deep(HOPPER, agent, seeds, steps, evaluation={"every": 100}))
     cells = (verdict(target, us.rate >= (target or 0), unit="") for target in targets)
-    work = f"bfloat16, {seeds} seeds, {steps:,} steps, one evaluation"
+    work = f"bfloat16, {seeds} × {steps:,} steps, one evaluation"
     row(work, rate_text(us.rate), *cells, f"{us.compile:.1f}")
 
 

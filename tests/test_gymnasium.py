@@ -9,6 +9,7 @@ import numpy as np
 import probes
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.classic_control import PendulumEnv
 from scipy import stats
 from test_evaluation import Preset
 
@@ -292,3 +293,11 @@ def test_an_object_that_copies_would_not_equal_is_refused():
     pytest.importorskip("Box2D")
     with pytest.raises(jb.UserError, match="would lose any change"):
         make(gymnasium.make("LunarLander-v3"))
+
+
+def test_a_constructors_annotations_are_not_evaluated():
+    class Hinted(PendulumEnv):
+        def __init__(self, g: OnlyForTypeCheckers = 9.0):  # noqa: F821
+            super().__init__(g=g)
+
+    assert make(Hinted).g == 9 and make(Hinted, g=3).g == 3

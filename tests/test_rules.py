@@ -1,3 +1,5 @@
+from typing import Literal, NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +8,7 @@ from scipy import stats
 
 import jaxrl_bias as jb
 from jaxrl_bias.core import randomness, ranking
+from jaxrl_bias.core.validation import validated
 from jaxrl_bias.rules import (
     DQL,
     EBQL,
@@ -212,3 +215,22 @@ def test_ranking_agrees_with_a_stable_sort(size):
     x = np.random.default_rng(size).integers(0, 20, size).astype(np.float32)
     np.testing.assert_array_equal(ranking.sort(jnp.array(x)), np.sort(x))
     np.testing.assert_array_equal(ranking.ranks(jnp.array(x)), stats.rankdata(x, "ordinal") - 1)
+
+
+def test_a_type_alias_means_what_it_stands_for():
+    type Rate = float
+    type Side = Literal["low", "high"]
+
+    class Bounds(NamedTuple):
+        low: Rate
+
+    class Aliased(Rule):
+        plain: Rate = 1.0
+        optional: Rate | None = 2.0
+        several: tuple[Rate, ...] = (3.0, 4.0)
+        bounds: Bounds = Bounds(5.0)
+        side: Side = "LOW"
+
+    rule = validated(Aliased())
+    assert jax.tree.leaves(rule) == [1, 2, 3, 4, 5]  # traced, so that a sweep compiles once
+    assert rule.side == "low"

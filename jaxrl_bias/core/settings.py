@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 import types
 import typing
 from typing import Annotated, Any, ClassVar, Self, dataclass_transform
@@ -85,7 +86,7 @@ def _field_hints(cls: Any) -> dict[str, Any]:
     hints, inherited = typing.get_type_hints(cls, include_extras=True), _inherited_hints(cls)
     found = {}
     for field in dataclasses.fields(cls):
-        hint = hints[field.name]
+        hint = _unaliased(hints[field.name])
         if hint in map(_without_range, options_of(inherited.get(field.name))):
             hint = inherited[field.name]  # `members: int = 3` only repeats the type
         if not field.metadata.get("pytree_node", True):  # Flax's word for static
@@ -97,6 +98,17 @@ def _field_hints(cls: Any) -> dict[str, Any]:
 def _inherited_hints(cls: type) -> dict[str, Any]:
     bases = filter(dataclasses.is_dataclass, reversed(cls.__bases__))
     return {name: hint for base in bases for name, hint in _field_hints(base).items()}
+
+
+def _unaliased(hint: Any) -> Any:
+    """With what each `type` statement stands for."""
+    if isinstance(hint, typing.TypeAliasType):
+        return _unaliased(hint.__value__)
+    parts = tuple(map(_unaliased, typing.get_args(hint)))
+    if parts == typing.get_args(hint):
+        return hint
+    is_union = len(options_of(hint)) > 1
+    return functools.reduce(operator.or_, parts) if is_union else typing.get_origin(hint)[parts]
 
 
 def _without_range(hint: Any) -> Any:
@@ -134,7 +146,7 @@ def _is_traced(hint: Any) -> bool:
         return True
     is_named_tuple = hasattr(hint, "_fields")
     parts = typing.get_type_hints(hint).values() if is_named_tuple else typing.get_args(hint)
-    return any(map(_is_traced, parts))
+    return any(_is_traced(_unaliased(part)) for part in parts)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -165,9 +166,7 @@ def signature_of(maker: Any, **defaults: Any) -> Signature:
     found: dict[str, Any] = {}
     is_open = False
     for function in functions:
-        parameters = list(inspect.signature(function).parameters.values())[
-            is_class:
-        ]  # without self
+        parameters = _parameters(function)[is_class:]  # without self
         for p in parameters:
             is_named = p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
             if is_named and (function is functions[0] or p.default is not REQUIRED):
@@ -178,6 +177,16 @@ def signature_of(maker: Any, **defaults: Any) -> Signature:
     return Signature(
         {k: v for k, v in found.items() if k != "render_mode"}, is_open, "render_mode" in found
     )
+
+
+def _parameters(function: Any) -> list[inspect.Parameter]:
+    """Their annotations stay unevaluated, since they may name what only a type checker imports."""
+    options = {}
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        options["annotation_format"] = annotationlib.Format.STRING
+    return list(inspect.signature(function, **options).parameters.values())
 
 
 def call(maker: Any, arguments: dict[str, Any], **more: Any) -> Any:

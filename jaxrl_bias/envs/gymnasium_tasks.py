@@ -37,6 +37,8 @@ Maker = Callable[..., Any]
 _UNDISCOUNTED = ("gymnasium.envs.toy_text.cliffwalking", "gymnasium.envs.toy_text.blackjack")
 _ENGINES = ("box2d", "box2d-py", "mujoco")  # that Gymnasium's own tasks run on
 _WORKER_BYTES = 10**8
+# Gymnasium's own advice names a package that has no build for this Python.
+_NO_BOX2D = "it needs Box2D; install swig, then run `make setup-box2d` or `pip install box2d-py`"
 
 
 class Gymnasium(Hosted):
@@ -113,7 +115,8 @@ def gymnasium_class(task: str) -> type[Environment]:
         entry = spec.entry_point
         creator: Any = load_env_creator(entry) if isinstance(entry, str) else entry
     except (ImportError, gymnasium.error.Error) as error:
-        raise UserError(f"cannot make gymnasium/{task}: {error}") from error
+        cause = _NO_BOX2D if "Box2D is not installed" in str(error) else error
+        raise UserError(f"cannot make gymnasium/{task}: {cause}") from error
     name = f"gymnasium/{module}{colon}{spec.id}"
     if creator.__module__.startswith("gymnasium.") and not colon and not spec.additional_wrappers:
         return _own_source(name, repr(spec), creator).unmade

@@ -1,8 +1,6 @@
 """A pool of envpool's simulators, which step in threads of their own."""
 
-import ctypes
 import warnings
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,9 +13,6 @@ from jaxrl_bias.simulators.spaces import encode
 
 
 def library() -> Any:
-    # Unless this is visible before envpool 1.2.5 is imported, rendering MuJoCo ends the process.
-    with suppress(OSError):  # it is not Linux, or the import will say what is missing
-        ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
     try:
         import envpool
     except ImportError as error:
