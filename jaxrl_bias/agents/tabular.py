@@ -112,7 +112,7 @@ class Tabular(Agent):
 
     def cpu_runs(self) -> tuple[int, int]:
         if self.rule.atoms == 1:
-            return 128, 1_024
+            return 128, 256  # more tables would leave a core's share of the cache
         return 16, max(16, _CACHED_ATOMS // (self.rule.members * self.rule.atoms))
 
     def is_finite(self, state: TabularState) -> Array:
