@@ -181,7 +181,7 @@ def signature_of(maker: Any, **defaults: Any) -> Signature:
 
 def _parameters(function: Any) -> list[inspect.Parameter]:
     """Their annotations stay unevaluated, since they may name what only a type checker imports."""
-    options = {}
+    options: dict[str, Any] = {}
     if sys.version_info >= (3, 14):
         import annotationlib
 
