@@ -82,6 +82,26 @@ def test_states_go_to_a_file_and_back_in_pieces_and_in_any_order(tmp_path, monke
     chex.assert_trees_all_equal(loaded, expected, strict=True)
 
 
+def test_no_device_holds_anothers_share_of_the_states_that_are_read_back(spawn):
+    script = """if True:
+        import pathlib, jax, numpy as np
+        from jaxrl_bias.engine import states
+        from jaxrl_bias.experiment.seeds import Seeds
+        from jaxrl_bias.training.schedule import make_schedule
+
+        states.PIECE_BYTES, path = 2**10, pathlib.Path("file")
+        split = jax.NamedSharding(jax.make_mesh((2,), ("blocks",)), jax.P("blocks"))
+        replay = np.arange(2_000, dtype=np.float32).reshape(2, 1, -1)
+        owners = [("a", Seeds.parse("0:1")), ("a", Seeds.parse("1:2"))]
+        states.save(path, jax.device_put(replay, split), owners, make_schedule(1, None, None))
+        shape = jax.ShapeDtypeStruct(replay.shape, replay.dtype, sharding=split)
+        with jax.transfer_guard_device_to_device("disallow_explicit"):
+            loaded = states.load([states.StateFile.open(path)], owners, shape)
+        print(np.array_equal(loaded, replay))
+    """
+    assert spawn("-c", script, JAX_NUM_CPU_DEVICES="2").communicate()[0] == "True\n"
+
+
 def test_on_an_accelerator_the_hosts_memory_bounds_a_wave_too(monkeypatch):
     monkeypatch.setattr(devices, "on_cpu", lambda: False)
     experiment = jb.Experiment(

@@ -127,11 +127,17 @@ def _assemble(like: Any, read: Any) -> Array:
             if values.shape == shape:
                 shard = jax.device_put(values, device)
             else:
-                shard = jnp.zeros(shape, dtype, device=device) if shard is None else shard
+                shard = _zeros(shape, dtype, device) if shard is None else shard
                 shard = _put(shard, values, _corner((blocks, *rest))[0]).block_until_ready()
-        shards.append(jnp.zeros(shape, dtype, device=device) if shard is None else shard)
+        shards.append(_zeros(shape, dtype, device) if shard is None else shard)
     array = jax.make_array_from_single_device_arrays(numbers.shape, like.sharding, shards)
     return jax.random.wrap_key_data(array) if _is_key(like) else array
+
+
+def _zeros(shape: tuple[int, ...], dtype: Any, device: Any) -> Array:
+    # With `device` alone, JAX fills the array on the default device and then copies it.
+    with jax.default_device(device):
+        return jnp.zeros(shape, dtype, device=device)
 
 
 def _pieces(shape: tuple[int, ...], dtype: Any) -> Iterator[Piece]:
