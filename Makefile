@@ -10,7 +10,8 @@
 # ACCELERATOR=cpu|cuda|cuda12|cuda13|tpu overrides that, and VENV=/path/to/env installs into an
 # environment that you already have, JAX and all.
 
-PYTHON ?= python$(shell cat .python-version)
+OLDEST_PYTHON := $(shell cat .python-version)
+PYTHON ?= python$(OLDEST_PYTHON)
 VENV ?= .venv
 ifeq ($(VENV),.venv)
 ACCELERATOR ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
@@ -30,8 +31,8 @@ ON_ENVPOOL := $(basename $(notdir $(shell grep -il '"envpool/' experiments/*.tom
 OPTIONS = $(if $(SEEDS),--seeds "$(SEEDS)") $(if $(STEPS),--steps "$(STEPS)") \
 	$(if $(EPISODES),--episodes "$(EPISODES)") $(if $(OUT),--out "$(OUT)") $(ARGS)
 FOR_H100 = JAX_PLATFORMS=cpu PYTHONPATH="$(VENV)/plugin" $(PY)
-need_python = $(1) -c 'import sys; sys.exit(sys.version_info < (3, 14))' \
-	|| { echo "Python 3.14 is needed. $(2)"; exit 1; }
+need_python = $(1) -c 'import sys; sys.exit(sys.version_info < tuple(map(int, "$(OLDEST_PYTHON)".split("."))))' \
+	|| { echo "Python $(OLDEST_PYTHON) is needed. $(2)"; exit 1; }
 
 .PHONY: help setup setup-box2d setup-envpool check-device launches score test test-slow test-h100 test-learning test-bundled lint bench $(EXPERIMENTS)
 

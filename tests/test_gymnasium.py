@@ -295,6 +295,16 @@ def test_an_object_that_copies_would_not_equal_is_refused():
         make(gymnasium.make("LunarLander-v3"))
 
 
+def test_a_missing_box2d_is_named_with_a_package_that_installs(spawn):
+    script = """if True:
+        import sys, jaxrl_bias.envs
+        sys.modules["Box2D"] = None  # so that importing it fails
+        jaxrl_bias.envs.make("gymnasium/LunarLander-v3")
+    """
+    error = spawn("-c", script).communicate()[0].splitlines()[-1]
+    assert "UserError" in error and "pip install box2d-py" in error
+
+
 def test_a_constructors_annotations_are_not_evaluated():
     class Hinted(PendulumEnv):
         def __init__(self, g: OnlyForTypeCheckers = 9.0):  # noqa: F821

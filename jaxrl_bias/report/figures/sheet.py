@@ -4,6 +4,7 @@ All words are set as plain text, so a label such as `$x$` or `_a` is shown as it
 """
 
 import functools
+import itertools
 import math
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -156,7 +157,7 @@ def set_ticks(axis: Axis, ticks: Mapping[float, str]) -> None:
 def in_rows[T](items: Sequence[T], most: int) -> list[list[T]]:
     """As few rows of at most `most` items as will do, about equally long."""
     length = math.ceil(len(items) / math.ceil(len(items) / most))
-    return [list(items[first : first + length]) for first in range(0, len(items), length)]
+    return list(map(list, itertools.batched(items, length)))
 
 
 def flowing[T](items: Sequence[T]) -> list[list[T]]:
