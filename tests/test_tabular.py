@@ -51,6 +51,21 @@ def test_blending_atoms_by_hand():
     assert (own + change).tolist() == [0.5, 6.5]
 
 
+@pytest.mark.parametrize(("atoms", "is_sorted"), [(3, False), (25, False), (25, True)])
+def test_blending_gives_the_means_of_the_mixtures_bins_at_each_runs_rate(atoms, is_sorted):
+    rng, rates = np.random.default_rng(0), np.float32([1e-6, 0.1, 0.5, 1])
+    own = np.sort(np.float32(rng.normal(size=(4, atoms)).round(1)))  # with ties
+    target = np.float32(rng.normal(size=(4, 5 * atoms)).round(1))
+    target, masses = np.sort(target) if is_sorted else target, rng.dirichlet(np.ones(5 * atoms))
+    changes = jax.vmap(lambda x, z, r: blend(x, z, masses, r, is_sorted))(own, target, rates)
+    for x, z, rate, change in zip(own, target, np.float64(rates), changes, strict=True):
+        values, weights = np.r_[x, z], np.r_[np.full(atoms, (1 - rate) / atoms), rate * masses]
+        order = values.argsort()
+        mass, integral = (np.r_[0, y[order].cumsum()] for y in (weights, weights * values))
+        means = atoms * np.diff(np.interp(np.linspace(0, 1, atoms + 1), mass, integral))
+        np.testing.assert_allclose(change / rate, (means - x) / rate, atol=3e-5)
+
+
 @pytest.mark.parametrize("is_sorted", [False, True])
 def test_atoms_that_rounding_has_swapped_still_blend_to_the_right_mean(is_sorted):
     rng, masses = np.random.default_rng(0), np.full(30, 1 / 30)

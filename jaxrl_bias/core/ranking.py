@@ -1,6 +1,6 @@
 """Order statistics of short vectors, in ways that vectorise over runs where XLA's sort does not."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,33 +15,19 @@ _MOST_COMPARED = 256  # beyond this the n² comparisons lose to a real sort
 _MOST_RANKED_ON_CPU = 32
 
 
-def sum_over_pairs(
-    term: Callable[..., Array], rows: Sequence[Array], columns: Sequence[Array]
-) -> Array:
-    """For each j, the sum over i of `term(*(x[i] for x in rows), *(y[j] for y in columns))`.
-
-    `term` must work element by element.
-    """
-
-    def total(rows: Any, columns: Any) -> Array:
-        return sum_over(lambda *row: term(*row, *columns), *rows)
-
-    return _with_runs_last(total, list(rows), list(columns))
-
-
 def mass_before(x: Array, mass: Array) -> Array:
     """For each element, the total mass of those that a stable sort would put before it."""
     if len(x) > _MOST_COMPARED:
         order = jnp.argsort(x)
         return jnp.empty_like(mass).at[order].set(jnp.cumsum(mass[order]) - mass[order])
 
-    def mass_if_before(
-        value: Array, place: Array, mass: Array, own: Array, own_place: Array
-    ) -> Array:
-        return jnp.where(jnp.where(place < own_place, value <= own, value < own), mass, 0)
+    def total(x: Array, mass: Array, index: Array) -> Array:
+        def mass_if_before(value: Array, mass: Array, place: Array) -> Array:
+            return jnp.where(jnp.where(place < index, value <= x, value < x), mass, 0)
 
-    index = jnp.arange(len(x))
-    return sum_over_pairs(mass_if_before, (x, index, mass), (x, index))
+        return sum_over(mass_if_before, x, mass, index)
+
+    return with_runs_last(total, x, mass, jnp.arange(len(x)))
 
 
 def ranks(x: Array) -> Array:
@@ -49,10 +35,10 @@ def ranks(x: Array) -> Array:
 
 
 def running_max(x: Array) -> Array:
-    """`lax.cummax`, in log₂ n steps that each vectorise."""
-    for shift in (2**step for step in range((len(x) - 1).bit_length())):
-        x = jnp.maximum(x, jnp.pad(x[:-shift], (shift, 0), constant_values=-jnp.inf))
-    return x
+    """`lax.cummax` along the first axis, in log₂ n steps that each vectorise."""
+    shifts = 2 ** np.arange((len(x) - 1).bit_length())
+    earlier = np.maximum(np.arange(len(x)) - shifts[:, None], 0).astype(np.int32)
+    return jax.lax.scan(lambda x, index: (jnp.maximum(x, _rows(x, index)), None), x, earlier)[0]
 
 
 def sort(x: Array) -> Array:
@@ -68,7 +54,7 @@ def sort(x: Array) -> Array:
 
 @jax.custom_jvp
 def _by_network(x: Array) -> Array:
-    return _with_runs_last(_bitonic_sort, x)
+    return with_runs_last(_bitonic_sort, x)
 
 
 _by_network.defjvps(lambda tangent, _, x: tangent[jnp.argsort(x)])
@@ -83,14 +69,18 @@ def _bitonic_sort(x: Array) -> Array:
     takes_min = np.array([(index & size > 0) == (index & gap > 0) for size, gap in stages])
 
     def exchange(x: Array, stage: Any) -> tuple[Array, None]:
-        other = x.at[stage[0]].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        other = _rows(x, stage[0])
         return jnp.where(stage[1][:, None], jnp.minimum(x, other), jnp.maximum(x, other)), None
 
     padded = jnp.pad(x, ((0, len(index) - len(x)), (0, 0)), constant_values=jnp.inf)
     return jax.lax.scan(exchange, padded, (partners, takes_min))[0][: len(x)]
 
 
-def _with_runs_last(function: Callable[..., Array], *vectors: Any) -> Array:
+def _rows(x: Array, index: Array | np.ndarray) -> Array:
+    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def with_runs_last(function: Callable[..., Array], *vectors: Any) -> Array:
     """`function` of arrays [elements, runs], on one run's vectors. No gradient flows through.
 
     vmap would put the runs first. Last, they fill a CPU's vector registers, as a few atoms do not.
